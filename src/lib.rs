@@ -1,0 +1,5 @@
+//! A mixture-of-experts language-model engine on wgpu.
+
+mod error;
+
+pub use error::{Error, Result};
