@@ -1,5 +1,9 @@
 //! A mixture-of-experts language-model engine on wgpu.
 
 mod error;
+pub mod gguf;
+mod progress;
+pub mod quant;
 
 pub use error::{Error, Result};
+pub use progress::{Progress, Stage};

@@ -1,0 +1,66 @@
+//! File names: the shards of a split model, and which files are models at all.
+
+use std::collections::BTreeSet;
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use crate::{Error, Result};
+
+/// The name of a model's file, taken apart: `STEM.gguf` or `STEM-00002-of-00003.gguf`.
+#[derive(Copy, Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct ModelName<'a> {
+    /// What all the model's files have in common.
+    pub stem: &'a str,
+    /// The number of shards, if the name gives it.
+    pub shards: Option<usize>,
+    extension: &'a str,
+}
+
+impl<'a> ModelName<'a> {
+    /// `None` unless the name ends in `.gguf`.
+    pub fn parse(name: &'a str) -> Option<Self> {
+        let (stem, extension) = name.rsplit_once('.').filter(|(_, end)| end.eq_ignore_ascii_case("gguf"))?;
+        let number = |digits: &str| digits.parse().ok().filter(|&number: &usize| digits == format!("{number:05}"));
+        let split = || {
+            let (rest, count) = stem.rsplit_once("-of-")?;
+            let (stem, index) = rest.rsplit_once('-')?;
+            let count = number(count).filter(|_| count.len() == 5)?;
+            (1..=count).contains(&number(index)?).then_some(Self { stem, shards: Some(count), extension })
+        };
+        Some(split().unwrap_or(Self { stem, shards: None, extension }))
+    }
+
+    /// As `parse`, but also `None` for the GGUF files that come with a model without being one: vision projectors,
+    /// importance matrices and hidden files.
+    pub fn of_model(name: &'a str) -> Option<Self> {
+        let file = name.rsplit('/').next()?.to_ascii_lowercase();
+        // `X-imatrix-Q4_K.gguf` is a model made with such a matrix.
+        let matrix = file.starts_with("imatrix") || file.ends_with(".imatrix.gguf") || file.ends_with("_imatrix.gguf");
+        Self::parse(name).filter(|_| !(matrix || file.starts_with('.') || file.contains("mmproj")))
+    }
+
+    /// The name of the file with this index, from 0.
+    pub fn file(self, index: usize) -> String {
+        let Self { stem, extension, .. } = self;
+        match self.shards {
+            Some(count) => format!("{stem}-{:05}-of-{count:05}.{extension}", index + 1),
+            None => format!("{stem}.{extension}"),
+        }
+    }
+}
+
+/// A file of the one GGUF model in a folder, or `None` if the folder has no such model.
+pub fn model_in(folder: &Path) -> Result<Option<PathBuf>> {
+    let mut files = BTreeSet::new();
+    for entry in fs::read_dir(folder).map_err(Error::io(folder))? {
+        files.extend(entry.map_err(Error::io(folder))?.file_name().into_string());
+    }
+    let mut models: Vec<_> = files.iter().filter_map(|file| Some((ModelName::of_model(file)?, &file[..]))).collect();
+    models.sort();
+    models.dedup_by_key(|(model, _)| *model);
+    if models.len() > 1 {
+        let names: Vec<_> = models.iter().map(|(_, file)| *file).collect();
+        return Err(Error::model(folder, format!("holds several models; name one of {}", names.join(", "))));
+    }
+    Ok(models.first().map(|(_, file)| folder.join(file)))
+}
