@@ -4,6 +4,7 @@ mod error;
 pub mod gguf;
 mod progress;
 pub mod quant;
+pub mod text;
 
 pub use error::{Error, Result};
 pub use progress::{Progress, Stage};
