@@ -1,7 +1,9 @@
 //! A mixture-of-experts language-model engine on wgpu.
 
 mod error;
+pub mod executor;
 pub mod gguf;
+pub mod graph;
 mod progress;
 pub mod quant;
 pub mod text;

@@ -1,0 +1,113 @@
+//! What the engine asks of a device: run windows of tokens through a graph.
+
+use std::time::{Duration, Instant};
+
+use crate::Result;
+
+/// The most tokens that run together. Each gets the same bits as it would alone.
+pub const MAX_WINDOW: usize = 8;
+/// The most sequences that an executor holds state for.
+pub const MAX_SEQUENCES: usize = 8;
+
+/// How a token is drawn from the logits.
+///
+/// The logits are divided by the temperature. Top-k applies first, then top-p to what is left, then min-p.
+/// Tokens that tie at a cutoff all stay. The draw is a function of the seed and the position.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Sampling {
+    /// 0 always picks the likeliest token.
+    pub temperature: f32,
+    /// Keeps this many of the likeliest tokens; 0 keeps all.
+    pub top_k: u32,
+    /// Keeps the fewest likeliest tokens whose probabilities reach this sum; 1 keeps all.
+    pub top_p: f32,
+    /// Keeps tokens at least this share as likely as the likeliest; 0 keeps all.
+    pub min_p: f32,
+    /// The same seed gives the same text.
+    pub seed: u64,
+}
+
+impl Sampling {
+    /// Always the likeliest token.
+    pub const GREEDY: Self = Self { temperature: 0.0, top_k: 0, top_p: 1.0, min_p: 0.0, seed: 0 };
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Id {
+    /// Below the vocabulary's size.
+    Known(u32),
+    /// What this token of the previous window sampled, which the host need not have seen yet.
+    Sampled(usize),
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Token {
+    pub id: Id,
+    /// Below [`MAX_SEQUENCES`].
+    pub sequence: usize,
+    /// The sequence's next position, or 0 to start it anew. If the graph can rewind, any earlier one too.
+    pub position: usize,
+    pub sampling: Sampling,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Want {
+    /// Only the state: the graph's head is skipped.
+    Nothing,
+    Samples,
+    /// The graph's output.
+    Values,
+}
+
+#[derive(Clone, Debug)]
+pub struct Window {
+    /// 1 to [`MAX_WINDOW`]. A sequence's tokens are adjacent, at consecutive positions.
+    pub tokens: Vec<Token>,
+    pub want: Want,
+    /// `[token][caller feeds]`; empty for a whole model.
+    pub input: Vec<f32>,
+}
+
+/// Holds whatever the window wanted.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Output {
+    /// Per token; `None` where the logits hold NaN or infinity. [`Id::Sampled`] then reads 0.
+    pub samples: Vec<Option<u32>>,
+    /// `[token][output width]`
+    pub values: Vec<f32>,
+}
+
+/// One dispatch, or one op on the CPU.
+#[derive(Clone, Debug)]
+pub struct Timing {
+    pub name: &'static str,
+    pub time: Duration,
+    /// Weights and state read.
+    pub bytes: usize,
+}
+
+pub trait Executor: Send {
+    /// Queues a window behind those already queued, so that the next can be encoded while one runs.
+    fn submit(&mut self, window: Window) -> Result<()>;
+
+    /// The output of the oldest window that has not been waited for.
+    fn wait(&mut self) -> Result<Output>;
+
+    /// Frees a sequence's cache for others.
+    fn release(&mut self, sequence: usize);
+
+    /// Runs a window alone and times each step of it.
+    fn profile(&mut self, window: Window) -> Result<Vec<Timing>>;
+
+    fn run(&mut self, window: Window) -> Result<Output> {
+        self.submit(window)?;
+        self.wait()
+    }
+
+    /// Runs a window alone; the wall clock from its submission until it is done.
+    fn time(&mut self, window: Window) -> Result<Duration> {
+        let start = Instant::now();
+        self.run(window)?;
+        Ok(start.elapsed())
+    }
+}

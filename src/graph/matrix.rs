@@ -1,0 +1,35 @@
+//! A view of some of a tensor's rows, so that merged tensors need no copy.
+
+use crate::gguf::Tensor;
+
+/// `rows` rows of `tensor`, taken in runs of `run` that start `stride` apart, from row `first` on.
+///
+/// An expert tensor counts as one matrix, expert after expert.
+#[derive(Clone, Debug)]
+pub struct Matrix {
+    pub tensor: Tensor,
+    pub rows: usize,
+    pub first: usize,
+    pub run: usize,
+    pub stride: usize,
+}
+
+impl Matrix {
+    pub fn whole(tensor: Tensor) -> Self {
+        let rows = tensor.shape[1..].iter().product();
+        Self { tensor, rows, first: 0, run: rows, stride: rows }
+    }
+
+    pub fn columns(&self) -> usize {
+        self.tensor.shape[0]
+    }
+
+    pub fn row_bytes(&self) -> usize {
+        self.tensor.format.bytes(self.columns())
+    }
+
+    /// The tensor's row that is this view's row `row`.
+    pub fn tensor_row(&self, row: usize) -> usize {
+        self.first + row / self.run * self.stride + row % self.run
+    }
+}
