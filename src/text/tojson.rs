@@ -3,11 +3,8 @@
 use minijinja::value::{Kwargs, ValueKind};
 use minijinja::{Error, State, Value};
 
-use super::jinja::failure;
+use super::jinja::{failure, pay_for_items};
 use super::quote::ESCAPE;
-
-/// As deep as `serde_json` reads.
-const MAX_DEPTH: usize = 128;
 
 pub(super) fn tojson(state: &State, value: &Value, options: Kwargs) -> Result<String, Error> {
     let indent: Option<usize> = options.get("indent")?;
@@ -18,6 +15,7 @@ pub(super) fn tojson(state: &State, value: &Value, options: Kwargs) -> Result<St
     let sort_keys = options.get::<Option<bool>>("sort_keys")?.unwrap_or(false);
     let ensure_ascii = options.get::<Option<bool>>("ensure_ascii")?.unwrap_or(false);
     options.assert_all_used()?;
+    pay_for_items(state, value, 0)?;
 
     let mut writer = Writer { state, indent, comma: &comma, colon: &colon, sort_keys, json: String::new() };
     writer.value(value, 0)?;
@@ -36,11 +34,9 @@ struct Writer<'a, 'template, 'env> {
 impl Writer<'_, '_, '_> {
     fn value(&mut self, value: &Value, depth: usize) -> Result<(), Error> {
         match value.kind() {
-            _ if depth > MAX_DEPTH => Err(failure("the value is nested too deeply for JSON")),
             ValueKind::Undefined => Err(failure("an undefined value has no JSON form")),
             ValueKind::Map | ValueKind::Seq | ValueKind::Iterable => self.container(value, depth),
-            ValueKind::Number if !value.is_integer() => self.write(&python_float(value.clone().try_into()?), 1),
-            _ => self.write(&serde_json::to_string(value).map_err(failure)?, 1),
+            _ => self.write(&python_float(value).map_or_else(|| serde_json::to_string(value), Ok).map_err(failure)?, 1),
         }
     }
 
@@ -79,7 +75,7 @@ impl Writer<'_, '_, '_> {
         self.write(" ", indent.saturating_mul(depth))
     }
 
-    /// Pays for the text first: a small value that holds itself many times over has an enormous JSON form.
+    /// Pays for the text first, since the template chooses the indent and the separators.
     fn write(&mut self, text: &str, times: usize) -> Result<(), Error> {
         self.state.consume_fuel(text.len().saturating_mul(times).div_ceil(64) as u64)?;
         self.json.extend(std::iter::repeat_n(text, times));
@@ -87,13 +83,14 @@ impl Writer<'_, '_, '_> {
     }
 }
 
-/// Rust and Python change to an exponent at the same sizes, but Python gives it a sign and two digits.
-fn python_float(number: f64) -> String {
+/// A float as Python prints it: like Rust's `Debug`, but an exponent has a sign and two digits.
+pub(super) fn python_float(value: &Value) -> Option<String> {
+    let number = f64::try_from(value.clone()).ok().filter(|_| value.is_number() && !value.is_integer())?;
     let text = format!("{number:?}");
-    match text.split_once('e').map(|(digits, exponent)| (digits, exponent.parse::<i32>())) {
-        Some((digits, Ok(exponent))) => format!("{digits}e{exponent:+03}"),
-        _ => text,
-    }
+    Some(match text.split_once('e') {
+        Some((digits, exponent)) => format!("{digits}e{:+03}", exponent.parse::<i32>().ok()?),
+        None => text,
+    })
 }
 
 fn to_ascii(json: &str) -> String {
