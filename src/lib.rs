@@ -6,6 +6,7 @@ pub mod gguf;
 pub mod graph;
 mod progress;
 pub mod quant;
+pub mod source;
 pub mod text;
 
 pub use error::{Error, Result};

@@ -1,5 +1,6 @@
-//! GGUF model files: reading and writing.
+//! GGUF model files: reading, writing, and import from safetensors.
 
+pub(crate) mod import;
 mod read;
 mod split;
 mod tensor;
@@ -13,7 +14,7 @@ use std::collections::{BTreeMap, HashMap};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-pub(crate) use split::{ModelName, model_in};
+pub(crate) use split::{ModelName, file_names, model_in};
 pub use tensor::{Entry, Tensor};
 pub use value::{Array, FromValue, Value};
 pub use write::{Writer, write};

@@ -31,12 +31,13 @@ impl<'a> ModelName<'a> {
     }
 
     /// As `parse`, but also `None` for the GGUF files that come with a model without being one: vision projectors,
-    /// importance matrices and hidden files.
+    /// importance matrices, draft heads and hidden files.
     pub fn of_model(name: &'a str) -> Option<Self> {
         let file = name.rsplit('/').next()?.to_ascii_lowercase();
         // `X-imatrix-Q4_K.gguf` is a model made with such a matrix.
-        let matrix = file.starts_with("imatrix") || file.ends_with(".imatrix.gguf") || file.ends_with("_imatrix.gguf");
-        Self::parse(name).filter(|_| !(matrix || file.starts_with('.') || file.contains("mmproj")))
+        let matrix = file.starts_with("imatrix") || file.ends_with("imatrix.gguf");
+        Self::parse(name)
+            .filter(|_| !(matrix || file.starts_with('.') || file.starts_with("mtp-") || file.contains("mmproj")))
     }
 
     /// The name of the file with this index, from 0.
@@ -51,10 +52,7 @@ impl<'a> ModelName<'a> {
 
 /// A file of the one GGUF model in a folder, or `None` if the folder has no such model.
 pub fn model_in(folder: &Path) -> Result<Option<PathBuf>> {
-    let mut files = BTreeSet::new();
-    for entry in fs::read_dir(folder).map_err(Error::io(folder))? {
-        files.extend(entry.map_err(Error::io(folder))?.file_name().into_string());
-    }
+    let files = file_names(folder)?;
     let mut models: Vec<_> = files.iter().filter_map(|file| Some((ModelName::of_model(file)?, &file[..]))).collect();
     models.sort();
     models.dedup_by_key(|(model, _)| *model);
@@ -63,4 +61,13 @@ pub fn model_in(folder: &Path) -> Result<Option<PathBuf>> {
         return Err(Error::model(folder, format!("holds several models; name one of {}", names.join(", "))));
     }
     Ok(models.first().map(|(_, file)| folder.join(file)))
+}
+
+/// The names in a folder, apart from any that are not Unicode.
+pub fn file_names(folder: &Path) -> Result<BTreeSet<String>> {
+    let mut names = BTreeSet::new();
+    for entry in fs::read_dir(folder).map_err(Error::io(folder))? {
+        names.extend(entry.map_err(Error::io(folder))?.file_name().into_string());
+    }
+    Ok(names)
 }

@@ -109,10 +109,14 @@ pub enum Finish {
     /// `silu(factor · y)`
     Silu(f32),
     /// `silu(y) ⊙ (up·x)`
-    SwiGlu { up: Matrix },
+    SwiGlu {
+        up: Matrix,
+    },
     /// The mean over streams of `normed ⊙ σ(y)`. `normed` is a [`Norm`]'s output, as wide as `y`, and the
     /// projection has no bias.
-    Mix { normed: Value },
+    Mix {
+        normed: Value,
+    },
     Residual(Residual),
 }
 

@@ -1,0 +1,58 @@
+//! Turns the name of a model into a GGUF file, downloading and importing as needed.
+
+mod cache;
+#[cfg(feature = "download")]
+mod choice;
+mod folder;
+#[cfg(feature = "download")]
+mod hub;
+#[cfg(all(test, feature = "download"))]
+mod mock;
+mod name;
+#[cfg(feature = "download")]
+mod repository;
+
+use std::path::{Path, PathBuf};
+
+use crate::{Progress, Result};
+use name::{HubName, Name};
+
+/// The model that is used when none is named.
+pub const DEFAULT_MODEL: &str = "ibm-granite/granite-3.1-1b-a400m-instruct";
+
+/// Where downloaded and imported models are kept: `MOEBIUS_CACHE`, or else `moebius` in the user's cache folder.
+pub fn default_cache_dir() -> PathBuf {
+    match std::env::var_os("MOEBIUS_CACHE") {
+        Some(folder) if !folder.is_empty() => folder.into(),
+        _ => dirs::cache_dir().unwrap_or_default().join("moebius"),
+    }
+}
+
+/// The GGUF file, or a shard of it, for a model.
+///
+/// `name` is a GGUF file or shard, a folder with one GGUF model, a folder of Granite safetensors, a Hugging Face
+/// `owner/repo[:QUANT]`, or `None` for [`DEFAULT_MODEL`]. What is in `cache` is used without any request. Several
+/// processes may share the cache.
+///
+/// # Errors
+/// If there is no such model, or it cannot be downloaded or imported.
+pub fn locate(name: Option<&str>, cache: &Path, progress: &mut dyn FnMut(Progress)) -> Result<PathBuf> {
+    match Name::parse(name)? {
+        Name::File(file) => Ok(file.to_owned()),
+        Name::Folder(folder) => folder::locate(folder, cache, progress),
+        Name::Hub(name) => match cache::Shelf::of_repository(cache, name).recall(name.quant) {
+            Some(file) => Ok(file),
+            None => download(name, cache, progress),
+        },
+    }
+}
+
+#[cfg(feature = "download")]
+fn download(name: HubName, cache: &Path, progress: &mut dyn FnMut(Progress)) -> Result<PathBuf> {
+    hub::download(hf_hub::HFClient::builder(), name, cache, progress)
+}
+
+#[cfg(not(feature = "download"))]
+fn download(name: HubName, _cache: &Path, _progress: &mut dyn FnMut(Progress)) -> Result<PathBuf> {
+    Err(name.error("there is no such file, and this build lacks the `download` feature"))
+}
