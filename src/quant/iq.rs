@@ -2,6 +2,19 @@
 
 use super::{codebook, f16_at, field, fill, groups, nibbles, u16_at, u32_at};
 
+/// For each byte, its bits as factors: -1 where set. Looking them up is faster than testing each bit.
+static SIGNS: [[f32; 8]; 256] = {
+    let mut signs = [[1.0; 8]; 256];
+    let mut bit = 0;
+    while bit < 256 * 8 {
+        if (bit / 8) & (1 << (bit % 8)) != 0 {
+            signs[bit / 8][bit % 8] = -1.0;
+        }
+        bit += 1;
+    }
+    signs
+};
+
 /// Scale, nibbles.
 pub fn iq4_nl(block: &[u8; 18], out: &mut [f32; 32]) {
     four_bit_levels(&block[2..], f16_at(block, 0), out);
@@ -25,11 +38,12 @@ fn four_bit_levels(codes: &[u8], scale: f32, out: &mut [f32; 32]) {
 /// Scale, an index per 4 weights (64 bytes), their ninth bits (8), signs (32), a 4-bit scale per 32 weights (4).
 pub fn iq3_s(block: &[u8; 110], out: &mut [f32; 256]) {
     let scale = f16_at(block, 0);
-    for (quad, out) in groups::<4>(out) {
-        let group = quad / 8;
-        let index = wide_index(block[2 + quad], field(block[66 + group], 1, quad % 8));
+    for (group, out) in groups::<32>(out) {
         let scale = scale * odd(field(block[106 + group / 2], 4, group % 2));
-        signed_entry(codebook::IQ3_S, index, field(block[74 + quad / 2], 4, quad % 2), scale, out);
+        for (quad, out) in groups::<4>(out) {
+            let index = wide_index(block[2 + 8 * group + quad], field(block[66 + group], 1, quad));
+            signed_entry(codebook::IQ3_S, index, field(block[74 + 4 * group + quad / 2], 4, quad % 2), scale, out);
+        }
     }
 }
 
@@ -100,8 +114,8 @@ pub fn iq1_s(block: &[u8; 50], out: &mut [f32; 256]) {
 #[inline(always)]
 fn signed_entry<const N: usize>(codebook: &[u8], index: usize, signs: u8, scale: f32, out: &mut [f32; N]) {
     let entry = codebook.as_chunks::<N>().0[index];
-    let sign = |i: usize| if u32::from(signs) & (1 << i) == 0 { 0 } else { 1 << 31 };
-    fill(out, |i| f32::from_bits((scale * f32::from(entry[i])).to_bits() ^ sign(i)));
+    let signs = &SIGNS[usize::from(signs)];
+    fill(out, |i| scale * f32::from(entry[i]) * signs[i]);
 }
 
 #[inline(always)]
