@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::fs;
+use std::ops::Range;
 use std::path::{Path, PathBuf};
 
 use crate::{Error, Result};
@@ -33,11 +34,25 @@ impl<'a> ModelName<'a> {
     /// As `parse`, but also `None` for the GGUF files that come with a model without being one: vision projectors,
     /// importance matrices, draft heads and hidden files.
     pub fn of_model(name: &'a str) -> Option<Self> {
-        let file = name.rsplit('/').next()?.to_ascii_lowercase();
-        // `X-imatrix-Q4_K.gguf` is a model made with such a matrix.
-        let matrix = file.starts_with("imatrix") || file.ends_with("imatrix.gguf");
-        Self::parse(name)
-            .filter(|_| !(matrix || file.starts_with('.') || file.starts_with("mtp-") || file.contains("mmproj")))
+        let model = Self::parse(name)?;
+        let title = model.title().to_ascii_lowercase();
+        // `X-Q4_K-imatrix.gguf` is a model made with such a matrix.
+        let matrix = title.starts_with("imatrix") || title.contains("imatrix") && model.quant().is_none();
+        let hidden = title.is_empty() || title.starts_with('.');
+        (!(matrix || hidden || title.starts_with("mtp-") || title.contains("mmproj"))).then_some(model)
+    }
+
+    /// The stem without its folders.
+    pub fn title(self) -> &'a str {
+        self.stem.rsplit_once('/').map_or(self.stem, |(_, title)| title)
+    }
+
+    /// Where the stem last mentions a quantization, such as `Q4_K_M`.
+    pub fn quant(self) -> Option<Range<usize>> {
+        let upper = self.stem.to_ascii_uppercase();
+        let mut word_starts = upper.rmatch_indices(['-', '.', '/', '_']).map(|(at, _)| at + 1).chain([0]);
+        let start = word_starts.find(|&start| begins_with_quant(&upper[start..]))?;
+        Some(start..upper[start..].find(['-', '.', '/']).map_or(upper.len(), |length| start + length))
     }
 
     /// The name of the file with this index, from 0.
@@ -48,6 +63,12 @@ impl<'a> ModelName<'a> {
             None => format!("{stem}.{extension}"),
         }
     }
+}
+
+fn begins_with_quant(text: &str) -> bool {
+    let mut rests = ["Q", "IQ", "TQ", "MXFP", "NVFP"].into_iter().filter_map(|family| text.strip_prefix(family));
+    rests.any(|rest| rest.starts_with(|next: char| next.is_ascii_digit()))
+        || ["F16", "F32", "BF16", "FP16", "FP32"].iter().any(|float| text.starts_with(float))
 }
 
 /// A file of the one GGUF model in a folder, or `None` if the folder has no such model.

@@ -46,11 +46,11 @@ impl<'a> Models<'a> {
             }
         };
         // A repository may offer the same model whole and split.
-        if let Some(&first) = found.first().filter(|first| found.iter().all(|model| title(*model) == title(**first))) {
+        if let Some(&first) = found.first().filter(|first| found.iter().all(|model| model.title() == first.title())) {
             return Ok(first);
         }
         let (problem, options): (_, BTreeSet<_>) = match (quant, found.is_empty()) {
-            (_, false) => ("several files match", found.into_iter().map(title).collect()),
+            (_, false) => ("several files match", found.into_iter().map(ModelName::title).collect()),
             (Some(_), true) => ("no such quantization", self.0.iter().copied().map(label).collect()),
             (None, true) => ("no quantization is named", self.0.iter().copied().map(label).collect()),
         };
@@ -62,29 +62,16 @@ impl<'a> Models<'a> {
             self.0.iter().copied().filter(|&model| name(model).eq_ignore_ascii_case(wanted)).collect()
         };
         let as_file = ModelName::parse(quant).map_or(quant, |file| file.stem);
-        let matches = [by(label, quant), by(label, &format!("{VARIANT}{quant}")), by(title, as_file)];
+        let matches = [by(label, quant), by(label, &format!("{VARIANT}{quant}")), by(ModelName::title, as_file)];
         matches.into_iter().find(|found| !found.is_empty()).unwrap_or_default()
     }
 }
 
-/// The file name without folder, shard number and extension.
-fn title(model: ModelName<'_>) -> &str {
-    model.stem.rsplit_once('/').map_or(model.stem, |(_, title)| title)
-}
-
-/// The last quantization that the model's path mentions, or else its title.
+/// What a user writes after the colon: the quantization with any variant's prefix, or else the title.
 pub fn label(model: ModelName<'_>) -> &str {
-    let upper = model.stem.to_ascii_uppercase();
-    let mut word_starts = upper.rmatch_indices(['-', '.', '/', '_']).map(|(at, _)| at + 1).chain([0]);
-    let Some(start) = word_starts.find(|&start| begins_with_quant(&upper[start..])) else { return title(model) };
-    let end = upper[start..].find(['-', '.', '/']).map_or(upper.len(), |length| start + length);
-    &model.stem[upper[..start].strip_suffix(VARIANT).map_or(start, str::len)..end]
-}
-
-fn begins_with_quant(text: &str) -> bool {
-    let mut rests = ["Q", "IQ", "TQ", "MXFP", "NVFP"].into_iter().filter_map(|family| text.strip_prefix(family));
-    rests.any(|rest| rest.starts_with(|next: char| next.is_ascii_digit()))
-        || ["F16", "F32", "BF16", "FP16", "FP32"].iter().any(|float| text.starts_with(float))
+    let Some(quant) = model.quant() else { return model.title() };
+    let before = model.stem[..quant.start].to_ascii_uppercase();
+    &model.stem[before.strip_suffix(VARIANT).map_or(quant.start, str::len)..quant.end]
 }
 
 #[cfg(test)]
@@ -131,6 +118,7 @@ mod tests {
     #[test]
     fn the_default_has_about_four_bits_or_is_the_only_model() {
         assert_eq!(choose(&FILES, None).unwrap(), "Qwen3-Q4_K_M.gguf");
+        assert_eq!(choose(&["m-imatrix.gguf", "m-Q2_K-imatrix.gguf"], None).unwrap(), "m-Q2_K-imatrix.gguf");
         assert_eq!(choose(&["mmproj.gguf", "tiny.gguf"], None).unwrap(), "tiny.gguf");
         assert!(choose(&["m-IQ1_S.gguf", "m-F16.gguf"], None).unwrap_err().ends_with("F16, IQ1_S"));
     }
