@@ -30,6 +30,19 @@ pub struct Sampling {
 impl Sampling {
     /// Always the likeliest token.
     pub const GREEDY: Self = Self { temperature: 0.0, top_k: 0, top_p: 1.0, min_p: 0.0, seed: 0 };
+
+    /// The keys of the draw at `position`. Token i's random bits are `scramble(scramble(i ^ first) + second)`.
+    pub(crate) fn keys(&self, position: usize) -> [u32; 2] {
+        let first = scramble(self.seed as u32 ^ scramble(position as u32));
+        [first, scramble(((self.seed >> 32) as u32).wrapping_add(first))]
+    }
+}
+
+/// A bijection in which each bit of `x` affects every bit of the result.
+pub(crate) fn scramble(mut x: u32) -> u32 {
+    x = (x ^ x >> 16).wrapping_mul(0x7feb_352d);
+    x = (x ^ x >> 15).wrapping_mul(0x846c_a68b);
+    x ^ x >> 16
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]

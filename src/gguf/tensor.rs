@@ -47,8 +47,22 @@ impl Tensor {
 
     /// Tells the system that this part of [`bytes`](Self::bytes) need not stay in memory. It can still be read.
     pub fn release(&self, range: Range<usize>) {
+        self.storage.release(self.in_storage(range));
+    }
+
+    /// Starts reading this part of [`bytes`](Self::bytes) from disk, without waiting for it.
+    pub fn prefetch(&self, range: Range<usize>) {
+        self.storage.expect(Access::Soon, self.in_storage(range));
+    }
+
+    /// Tells the system to read only the pages that are touched.
+    pub fn disable_read_ahead(&self) {
+        self.storage.expect(Access::Scattered, self.range.clone());
+    }
+
+    fn in_storage(&self, range: Range<usize>) -> Range<usize> {
         let [start, end] = [range.start, range.end].map(|at| self.range.start + at.min(self.range.len()));
-        self.storage.release(start..end);
+        start..end
     }
 }
 
@@ -117,6 +131,27 @@ impl Storage {
 
     #[cfg(not(unix))]
     pub fn release(&self, _range: Range<usize>) {}
+
+    #[cfg(unix)]
+    fn expect(&self, access: Access, range: Range<usize>) {
+        let advice = match access {
+            Access::Soon => memmap2::Advice::WillNeed,
+            Access::Scattered => memmap2::Advice::Random,
+        };
+        if let Self::Mapped(map) = self
+            && let Err(error) = map.advise_range(advice, range.start, range.len())
+        {
+            log::debug!("advice on mapped pages was not taken: {error}");
+        }
+    }
+
+    #[cfg(not(unix))]
+    fn expect(&self, _access: Access, _range: Range<usize>) {}
+}
+
+enum Access {
+    Soon,
+    Scattered,
 }
 
 impl Deref for Storage {

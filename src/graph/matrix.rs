@@ -1,5 +1,7 @@
 //! A view of some of a tensor's rows, so that merged tensors need no copy.
 
+use std::ops::Range;
+
 use crate::gguf::Tensor;
 
 /// `rows` rows of `tensor`, taken in runs of `run` that start `stride` apart, from row `first` on.
@@ -31,5 +33,16 @@ impl Matrix {
     /// The tensor's row that is this view's row `row`.
     pub fn tensor_row(&self, row: usize) -> usize {
         self.first + row / self.run * self.stride + row % self.run
+    }
+
+    /// Where this view's row `row` lies in the tensor's bytes.
+    pub fn row_range(&self, row: usize) -> Range<usize> {
+        let start = self.tensor_row(row) * self.row_bytes();
+        start..start + self.row_bytes()
+    }
+
+    /// `out` is one row long.
+    pub fn decode_row(&self, row: usize, out: &mut [f32]) {
+        self.tensor.format.decode(&self.tensor.bytes()[self.row_range(row)], out);
     }
 }

@@ -1,10 +1,14 @@
 //! A model as plain data: a list of coarse ops over per-token vectors. Both executors run it.
 
+mod check;
+mod feed;
 mod matrix;
 mod ops;
+mod uses;
 
 use std::sync::Arc;
 
+pub use check::{MAX_EXPERTS, MAX_HEADS, MAX_STREAMS, MAX_TAPS, MAX_TOP_K};
 pub use matrix::Matrix;
 pub use ops::*;
 

@@ -1,0 +1,65 @@
+//! [`Attention`] for one token.
+
+use half::f16;
+use half::slice::HalfFloatSliceExt;
+use rayon::prelude::*;
+
+use super::indexer;
+use super::math::{add_scaled, dot, rms_norm, rotate, sigmoid, softmax, to_cached};
+use super::pass::TokenValues;
+use crate::graph::{Attention, HeadNorm, Reach};
+
+#[derive(Default)]
+pub struct Cache {
+    /// Per key head, `[slot][key; value]`. A slot is a position, which a sliding window wraps around.
+    heads: Vec<Vec<f16>>,
+    blocks: indexer::Blocks,
+}
+
+pub fn run(op: &Attention, values: TokenValues, position: usize, cache: &mut Cache) -> Vec<f64> {
+    let size = op.head_size;
+    let prepare = |x, norm: &Option<HeadNorm>| {
+        let x = values.get(x);
+        let normed = norm.as_ref().map_or_else(|| x.to_vec(), |norm| rms_norm(x, size, &norm.gain, norm.epsilon));
+        rotate(normed, size, values.get(op.angles), op.pairing)
+    };
+    let (q, k) = (prepare(op.q, &op.q_norm), prepare(op.k, &op.k_norm));
+    let (slot, visible): (usize, Vec<usize>) = match &op.reach {
+        Reach::All => (position, (0..=position).collect()),
+        Reach::Sliding(window) => (position % window, (0..(position + 1).min(*window)).collect()),
+        Reach::Selected(indexer) => (position, indexer::select(op, indexer, values, position, &mut cache.blocks)),
+    };
+
+    cache.heads.resize(k.len() / size, Vec::new());
+    for (head, (key, value)) in cache.heads.iter_mut().zip(k.chunks(size).zip(values.get(op.v).chunks(size))) {
+        let end = head.len().min((slot + 1) * 2 * size);
+        head.splice(slot * 2 * size..end, to_cached(key).chain(to_cached(value)));
+    }
+
+    let group = q.len() / k.len();
+    let heads = q.par_chunks(size).enumerate().flat_map_iter(|(head, query)| {
+        attend(query, &cache.heads[head / group], &visible, op.scale, op.sinks.as_ref().map(|sinks| sinks[head]))
+    });
+    let mut out: Vec<f64> = heads.collect();
+    if let Some(gate) = op.gate {
+        out.iter_mut().zip(values.get(gate)).for_each(|(out, &gate)| *out *= sigmoid(gate));
+    }
+    out
+}
+
+fn attend(query: &[f64], cached: &[f16], slots: &[usize], scale: f32, sink: Option<f32>) -> Vec<f64> {
+    let size = query.len();
+    let mut widened = vec![0.0; size];
+    let scores = slots.iter().map(|slot| {
+        cached[2 * slot * size..][..size].convert_to_f32_slice(&mut widened);
+        dot(&widened, query) * f64::from(scale)
+    });
+    let mut weights: Vec<f64> = scores.chain(sink.map(f64::from)).collect();
+    softmax(&mut weights);
+    let mut out = vec![0.0; size];
+    for (slot, weight) in slots.iter().zip(weights) {
+        cached[(2 * slot + 1) * size..][..size].convert_to_f32_slice(&mut widened);
+        add_scaled(&mut out, weight, &widened);
+    }
+    out
+}

@@ -1,0 +1,164 @@
+//! Queues windows, checks them, and runs them when they are waited for.
+
+use std::collections::{HashMap, VecDeque};
+use std::sync::Arc;
+use std::time::Instant;
+
+use rayon::prelude::*;
+
+use super::pass::{Pass, Place, Sequence, Values};
+use super::sample;
+use crate::executor::{Executor, Id, MAX_SEQUENCES, MAX_WINDOW, Output, Timing, Token, Want, Window};
+use crate::graph::{Feed, Graph, Op, Source, Value};
+use crate::{Error, Result};
+
+/// Runs a graph on all cores, straight from the file's weights.
+pub struct CpuExecutor {
+    graph: Arc<Graph>,
+    /// The index of the last op that reads each value.
+    last_reads: HashMap<Value, usize>,
+    sequences: [Sequence; MAX_SEQUENCES],
+    queue: VecDeque<Queued>,
+    previous_samples: Vec<Option<u32>>,
+}
+
+struct Queued {
+    window: Window,
+    /// Sequences that were released while this window was the newest.
+    then_release: Vec<usize>,
+}
+
+impl CpuExecutor {
+    /// `graph` must pass [`Graph::check`].
+    pub fn new(graph: Arc<Graph>) -> Self {
+        let reads =
+            graph.ops.iter().enumerate().flat_map(|(index, op)| op.reads().into_iter().map(move |x| (x, index)));
+        let last_reads = reads.chain([(graph.output, graph.ops.len())]).collect();
+        Self { graph, last_reads, sequences: Default::default(), queue: VecDeque::new(), previous_samples: Vec::new() }
+    }
+
+    fn compute(&mut self, window: &Window, mut timings: Option<&mut Vec<Timing>>) -> Result<Output> {
+        let places = self.admit(window)?;
+        let graph = &*self.graph;
+        let ops = if window.want == Want::Nothing { &graph.ops[..graph.head] } else { &graph.ops };
+        let mut pass = Pass { values: Values::default(), places, sequences: &mut self.sequences };
+        // On a thread of the pool, each parallel step starts without waiting for one to wake.
+        rayon::scope(|_| {
+            for (index, op) in ops.iter().enumerate() {
+                let start = Instant::now();
+                pass.run(op);
+                op.reads().into_iter().filter(|x| self.last_reads[x] == index).for_each(|x| pass.values.remove(x));
+                if let Some(timings) = &mut timings {
+                    timings.push(Timing { name: name(op), time: start.elapsed(), bytes: op.weight_bytes_per_token() });
+                }
+            }
+        });
+
+        let narrowed = |token| pass.values.of(token).get(graph.output).iter().map(|&x| x as f32).collect::<Vec<_>>();
+        let mut output = Output::default();
+        match window.want {
+            Want::Nothing => {}
+            Want::Values => output.values = (0..window.tokens.len()).flat_map(narrowed).collect(),
+            Want::Samples => {
+                let draw = |(index, token): (_, &Token)| sample(&narrowed(index), &token.sampling, token.position);
+                output.samples = window.tokens.par_iter().enumerate().map(draw).collect();
+            }
+        }
+        self.previous_samples.clone_from(&output.samples);
+        Ok(output)
+    }
+
+    /// Adds the window's tokens to their sequences. A faulty window changes nothing.
+    fn admit<'a>(&mut self, window: &'a Window) -> Result<Vec<Place<'a>>> {
+        let Window { tokens, input, .. } = window;
+        if !(1..=MAX_WINDOW).contains(&tokens.len()) {
+            return Err(Error::Input(format!("a window holds 1 to {MAX_WINDOW} tokens, not {}", tokens.len())));
+        }
+        let width: usize = (self.graph.ops.iter())
+            .map(|op| if let Op::Feed(Feed { source: Source::Caller, out }) = op { out.width } else { 0 })
+            .sum();
+        if input.len() != width * tokens.len() {
+            return Err(Error::Input(format!("a window's input must have {width} numbers per token")));
+        }
+        let ids = tokens.iter().map(|token| self.resolve(token.id)).collect::<Result<Vec<_>>>()?;
+        (0..tokens.len()).try_for_each(|index| self.check_place(&tokens[index], &tokens[..index]))?;
+
+        let places = tokens.iter().zip(ids).enumerate().map(|(index, (&Token { sequence, position, .. }, id))| {
+            let state = &mut self.sequences[sequence];
+            if position == 0 {
+                *state = Sequence::default();
+            }
+            state.ids.truncate(position);
+            state.ids.push(id);
+            Place { sequence, position, input: &input[index * width..][..width] }
+        });
+        Ok(places.collect())
+    }
+
+    fn resolve(&self, id: Id) -> Result<u32> {
+        let id = match id {
+            Id::Known(id) => id,
+            Id::Sampled(index) => (self.previous_samples.get(index))
+                .ok_or_else(|| Error::Input(format!("token {index} of the previous window sampled nothing")))?
+                .unwrap_or(0),
+        };
+        let too_small = self.graph.ops.iter().find_map(|op| match op {
+            Op::Embed(embed) if embed.table.rows <= id as usize => Some(embed.table.rows),
+            _ => None,
+        });
+        too_small.map_or(Ok(id), |size| Err(Error::Input(format!("token id {id} is outside the vocabulary of {size}"))))
+    }
+
+    fn check_place(&self, &Token { sequence, position, .. }: &Token, earlier: &[Token]) -> Result<()> {
+        let state = (self.sequences.get(sequence))
+            .ok_or_else(|| Error::Input(format!("sequence {sequence} is past the limit of {MAX_SEQUENCES}")))?;
+        let allowed = match earlier.iter().rfind(|token| token.sequence == sequence) {
+            Some(previous) => position == previous.position + 1,
+            None => [0, state.ids.len()].contains(&position) || position < state.ids.len() && self.graph.can_rewind(),
+        };
+        allowed
+            .then_some(())
+            .ok_or_else(|| Error::Input(format!("sequence {sequence} cannot go to position {position}")))
+    }
+}
+
+fn name(op: &Op) -> &'static str {
+    match op {
+        Op::Feed(_) => "feed",
+        Op::Embed(_) => "embed",
+        Op::Norm(_) => "norm",
+        Op::Project(project) => project.name,
+        Op::Attention(_) => "attention",
+        Op::Delta(_) => "delta",
+        Op::Moe(_) => "experts",
+        Op::NgramMix(_) => "ngram mix",
+    }
+}
+
+impl Executor for CpuExecutor {
+    fn submit(&mut self, window: Window) -> Result<()> {
+        self.queue.push_back(Queued { window, then_release: Vec::new() });
+        Ok(())
+    }
+
+    fn wait(&mut self) -> Result<Output> {
+        let queued = self.queue.pop_front().ok_or_else(|| Error::Input("no window is queued".into()))?;
+        let output = self.compute(&queued.window, None);
+        queued.then_release.into_iter().for_each(|sequence| self.sequences[sequence] = Sequence::default());
+        output
+    }
+
+    fn release(&mut self, sequence: usize) {
+        match (self.sequences.get_mut(sequence), self.queue.back_mut()) {
+            (Some(_), Some(newest)) => newest.then_release.push(sequence),
+            (Some(state), None) => *state = Sequence::default(),
+            (None, _) => {}
+        }
+    }
+
+    fn profile(&mut self, window: Window) -> Result<Vec<Timing>> {
+        let mut timings = Vec::new();
+        self.compute(&window, Some(&mut timings))?;
+        Ok(timings)
+    }
+}

@@ -1,0 +1,39 @@
+//! The matrix product, where nearly all the time goes.
+
+use std::ops::Range;
+
+use rayon::prelude::*;
+
+use crate::graph::{Matrix, Vector};
+
+/// Enough work to be worth handing to another thread.
+const TASK_WEIGHTS: usize = 1 << 15;
+/// Separate sums in a row, which keep the vector units busy. Rows are a multiple of it long.
+const LANES: usize = 16;
+
+/// For each input, `matrix·input + bias` over these rows. A row is decoded once for all the inputs.
+pub fn product(matrix: &Matrix, bias: Option<&Vector>, rows: Range<usize>, inputs: &[&[f64]]) -> Vec<Vec<f64>> {
+    let (count, task_rows) = (inputs.len(), TASK_WEIGHTS.div_ceil(matrix.columns()));
+    let mut sums = vec![0.0; rows.len() * count];
+    sums.par_chunks_mut(task_rows * count).enumerate().for_each_init(
+        || vec![0.0; matrix.columns()],
+        |weights, (task, sums)| {
+            for (row, sums) in (rows.start + task * task_rows..).zip(sums.chunks_mut(count)) {
+                matrix.decode_row(row, weights);
+                let bias = bias.map_or(0.0, |bias| f64::from(bias[row]));
+                sums.iter_mut().zip(inputs).for_each(|(sum, input)| *sum = row_product(weights, input) + bias);
+            }
+        },
+    );
+    (0..count).map(|input| sums[input..].iter().step_by(count).copied().collect()).collect()
+}
+
+fn row_product(weights: &[f32], input: &[f64]) -> f64 {
+    let mut sums = [0.0; LANES];
+    for (weights, input) in weights.as_chunks::<LANES>().0.iter().zip(input.as_chunks::<LANES>().0) {
+        for lane in 0..LANES {
+            sums[lane] += f64::from(weights[lane]) * input[lane];
+        }
+    }
+    sums.iter().sum()
+}
