@@ -1,15 +1,43 @@
 //! A mixture-of-experts language-model engine on wgpu.
+//!
+//! A [`Model`] holds the weights and is shared. A [`Chat`] holds the state of one conversation. Its [`Reply`] is an
+//! iterator of [`Event`]s, which generates as it is read.
+//!
+//! ```no_run
+#![doc = include_str!("../examples/chat.rs")]
+//! ```
+//!
+//! To choose the device or show progress, open a [`ModelFile`] and a [`Device`], and pass both to [`Model::load`].
+//!
+//! | feature | adds |
+//! |---|---|
+//! | `cli` (default) | The `moebius` program |
+//! | `download` (default) | Models named `owner/repo`, fetched from Hugging Face |
 
-pub mod cpu;
+mod cpu;
+mod engine;
 mod error;
-pub mod executor;
-pub mod gguf;
-pub mod graph;
-pub mod models;
 mod progress;
-pub mod quant;
-pub mod source;
+mod source;
 pub mod text;
 
+// Not part of the API: public only for this package's benches and tests.
+#[doc(hidden)]
+pub mod executor;
+#[doc(hidden)]
+pub mod gguf;
+#[doc(hidden)]
+pub mod graph;
+#[doc(hidden)]
+pub mod models;
+#[doc(hidden)]
+pub mod quant;
+
+pub use engine::{
+    Chat, Counts, Device, DeviceChoice, EndReason, Event, FormatShare, LoadOptions, Logits, Model, ModelFile,
+    ModelInfo, Perplexity, Reply, ReplyOptions, Step, Summary, Tokens, bench,
+};
 pub use error::{Error, Result};
 pub use progress::{Progress, Stage};
+pub use source::DEFAULT_MODEL;
+pub use text::{Message, Role};

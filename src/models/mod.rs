@@ -1,7 +1,6 @@
 //! The architectures: a file's metadata and tensors in, a graph out.
 
-#[cfg(test)]
-pub(crate) mod fixtures;
+pub mod fixtures;
 mod gpt_oss;
 mod granitemoe;
 mod layers;

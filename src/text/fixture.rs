@@ -1,7 +1,9 @@
 //! Small tokenizers for tests.
 
 use super::tokenizer::byte_of;
-use crate::gguf::{self, Gguf, Value};
+use crate::gguf::Value;
+#[cfg(test)]
+use crate::gguf::{self, Gguf};
 
 const CONTROL: [&str; 11] = [
     "<s>",
@@ -43,6 +45,7 @@ pub(crate) fn tokenizer_keys(pre: &str, merges: &[(&[u8], &[u8])]) -> Vec<(&'sta
 }
 
 /// Writes and opens a file of `keys`, with `changes` added or put in their place.
+#[cfg(test)]
 pub(super) fn open(mut keys: Vec<(&'static str, Value)>, changes: &[(&'static str, Value)]) -> Gguf {
     keys.retain(|(key, _)| changes.iter().all(|(changed, _)| changed != key));
     keys.extend_from_slice(changes);

@@ -1,7 +1,6 @@
 //! Text in and out of a model: the tokenizer, chat templates and the markup of replies.
 
 mod decoder;
-#[cfg(test)]
 pub(crate) mod fixture;
 mod jinja;
 mod literals;

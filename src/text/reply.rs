@@ -78,6 +78,11 @@ impl<'a> ReplyParser<'a> {
         }
     }
 
+    /// A parser for text without markup.
+    pub(crate) fn plain(tokenizer: &'a Tokenizer) -> Self {
+        Self::new(Markup::Plain, tokenizer, &[])
+    }
+
     /// Takes the next token, and returns what it completes. Tokens that end generation show nothing.
     pub fn push(&mut self, id: u32) -> Vec<ReplyEvent> {
         match (self.markup, self.section, marker(self.tokenizer, id)) {

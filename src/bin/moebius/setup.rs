@@ -1,0 +1,85 @@
+//! The arguments that several commands share, and opening what they name.
+
+use std::path::PathBuf;
+
+use clap::Args;
+use moebius::{Device, DeviceChoice, LoadOptions, Model, ModelFile, ReplyOptions};
+
+use crate::Result;
+use crate::terminal::{note, with_progress};
+
+#[derive(Args, Default, PartialEq)]
+pub struct ModelName {
+    #[arg(help = format!(
+        "A GGUF file, a folder, or a Hugging Face owner/repo[:QUANT] [default: {}]",
+        moebius::DEFAULT_MODEL
+    ))]
+    model: Option<String>,
+}
+
+#[derive(Args)]
+pub struct Setup {
+    /// `cpu`, `gpu` (even a software one) or part of an adapter's name; `auto` takes a hardware GPU, else the CPU
+    #[arg(long, global = true, default_value = "auto")]
+    device: DeviceChoice,
+    /// The folder for downloads, imports and tuned tiles [default: $MOEBIUS_CACHE, else the user's cache]
+    #[arg(long, global = true, value_name = "DIR")]
+    cache: Option<PathBuf>,
+}
+
+#[derive(Args, Default, PartialEq)]
+#[command(next_help_heading = "Sampling")]
+pub struct Sampling {
+    /// Divides the logits; 0 always picks the likeliest token
+    #[arg(long, value_name = "T", allow_negative_numbers = true)]
+    temperature: Option<f32>,
+    /// Keep the K likeliest tokens; 0 keeps all
+    #[arg(long, value_name = "K", allow_negative_numbers = true)]
+    top_k: Option<u32>,
+    /// Keep the likeliest tokens whose probabilities reach P; 1 keeps all
+    #[arg(long, value_name = "P", allow_negative_numbers = true)]
+    top_p: Option<f32>,
+    /// Keep tokens at least P times as likely as the likeliest; 0 keeps all
+    #[arg(long, value_name = "P", allow_negative_numbers = true)]
+    min_p: Option<f32>,
+    /// The same seed gives the same text
+    #[arg(long, value_name = "S", allow_negative_numbers = true)]
+    seed: Option<u64>,
+}
+
+impl Setup {
+    pub fn options(&self) -> LoadOptions {
+        let defaults = LoadOptions::default();
+        LoadOptions { cache: self.cache.clone().unwrap_or(defaults.cache), ..defaults }
+    }
+
+    pub fn device(&self) -> Result<Device> {
+        let device = Device::open(&self.device)?;
+        if let Some(cause) = device.fallback() {
+            note!("No usable GPU ({cause}); running on the CPU.");
+        }
+        Ok(device)
+    }
+
+    pub fn file(&self, name: &ModelName) -> Result<ModelFile> {
+        with_progress(|progress| ModelFile::open(name.model.as_deref(), &self.options(), progress))
+    }
+
+    /// The device comes first, so that a wrong name costs no download.
+    pub fn open(&self, name: &ModelName) -> Result<(Device, ModelFile)> {
+        Ok((self.device()?, self.file(name)?))
+    }
+}
+
+pub fn load(file: ModelFile, device: &Device, options: &LoadOptions) -> Result<Model> {
+    with_progress(|progress| Model::load(file, device, options, progress))
+}
+
+impl Sampling {
+    pub fn options(&self) -> Result<ReplyOptions> {
+        let Self { temperature, top_k, top_p, min_p, seed } = *self;
+        let options = ReplyOptions { temperature, top_k, top_p, min_p, seed, ..ReplyOptions::default() };
+        options.check()?;
+        Ok(options)
+    }
+}

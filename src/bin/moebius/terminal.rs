@@ -1,0 +1,55 @@
+//! Output that survives a closed pipe, and progress bars.
+
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use moebius::{Progress, Stage};
+
+use crate::Result;
+
+/// A line on standard error. Unlike `eprintln!`, it does not panic when nobody listens.
+macro_rules! note {
+    ($($argument:tt)*) => {{
+        use std::io::Write;
+        _ = writeln!(std::io::stderr(), $($argument)*);
+    }};
+}
+
+/// A line on standard output; returns from the calling function if it cannot be written.
+macro_rules! say {
+    ($($argument:tt)*) => {{
+        use std::io::Write;
+        writeln!(std::io::stdout(), $($argument)*)?;
+    }};
+}
+
+pub(crate) use {note, say};
+
+/// A bar on standard error that vanishes when dropped, and shows only in a terminal.
+pub fn bar(label: &'static str, amounts: &str) -> ProgressBar {
+    let template = format!("{{msg}} [{{wide_bar}}] {amounts}, {{eta}} left");
+    let style = ProgressStyle::with_template(&template).expect("a valid template").progress_chars("=> ");
+    ProgressBar::no_length().with_style(style).with_message(label).with_finish(ProgressFinish::AndClear)
+}
+
+/// Runs slow work, with a bar for each of its stages.
+pub fn with_progress<T>(work: impl FnOnce(&mut dyn FnMut(Progress)) -> moebius::Result<T>) -> Result<T> {
+    let mut current: Option<(Stage, ProgressBar)> = None;
+    Ok(work(&mut |Progress { stage, done, total }| {
+        current.take_if(|(shown, _)| *shown != stage);
+        let (_, bar) = current.get_or_insert_with(|| (stage, stage_bar(stage)));
+        bar.set_length(total);
+        bar.set_position(done);
+    })?)
+}
+
+fn stage_bar(stage: Stage) -> ProgressBar {
+    let label = match stage {
+        Stage::Download => "Downloading",
+        Stage::Import => "Importing",
+        Stage::Load => "Loading",
+    };
+    let bar = bar(label, "{bytes} of {total_bytes}");
+    if bar.is_hidden() && stage != Stage::Load {
+        note!("{label} the model; this happens once.");
+    }
+    bar
+}

@@ -1,0 +1,121 @@
+//! What a model predicts for given tokens: logits and perplexity.
+
+use std::collections::VecDeque;
+
+use super::Model;
+use super::sequence::{IN_FLIGHT, Sequence};
+use crate::executor::{MAX_WINDOW, Sampling, Want};
+use crate::{Error, Result};
+
+/// Tokens in a chunk of [`Model::perplexity`].
+const CHUNK: usize = 512;
+
+/// The logits of each window in turn, as `[position][vocabulary]`. It ends after an error.
+pub struct Logits<'a> {
+    sequence: Sequence,
+    ids: &'a [u32],
+    window: usize,
+    /// The first position whose logits are wanted.
+    first: usize,
+    /// The first position of each window in flight.
+    in_flight: VecDeque<usize>,
+}
+
+/// The perplexity of the chunks scored so far.
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Perplexity {
+    /// e to the mean negative log-probability of a token.
+    pub value: f64,
+    /// The standard error of the value.
+    pub error: f64,
+    /// Chunks scored.
+    pub chunks: usize,
+    /// Whole chunks in the text.
+    pub all_chunks: usize,
+}
+
+impl Model {
+    /// The logits at every position, computed `window` tokens at a time, or 8 if that is more.
+    ///
+    /// # Errors
+    /// If `window` is 0, there are no ids or too many for the context, or an id is out of range.
+    pub fn logits<'a>(&self, ids: &'a [u32], window: usize) -> Result<Logits<'a>> {
+        self.check_ids(ids)?;
+        if window == 0 {
+            return Err(Error::Input("a window needs at least one token".into()));
+        }
+        let window = window.min(MAX_WINDOW);
+        Ok(Logits { sequence: Sequence::new(self)?, ids, window, first: 0, in_flight: VecDeque::new() })
+    }
+
+    /// Scores a text as `llama-perplexity` does: in separate chunks of 512 tokens, of which only the second half
+    /// counts. Yields the running result after each chunk.
+    ///
+    /// # Errors
+    /// If the model has no tokenizer, or the text is shorter than a chunk.
+    pub fn perplexity(&self, text: &str) -> Result<impl Iterator<Item = Result<Perplexity>> + use<'_>> {
+        let tokenizer = self.file().tokenizer()?;
+        let (ids, opening) = (tokenizer.encode_prompt(text), tokenizer.encode_prompt(""));
+        let all_chunks = ids.len() / CHUNK;
+        if all_chunks == 0 {
+            return Err(Error::Input(format!("the text has {} tokens, but perplexity needs {CHUNK}", ids.len())));
+        }
+        let (mut count, mut sum, mut squares) = (0.0, 0.0, 0.0);
+        Ok((0..all_chunks).map(move |index| {
+            // A BOS token takes the place of each chunk's first.
+            let chunk = [&opening, &ids[index * CHUNK..][opening.len()..CHUNK]].concat();
+            for loss in self.losses(&chunk)? {
+                (count, sum, squares) = (count + 1.0, sum + loss, squares + loss * loss);
+            }
+            let mean: f64 = sum / count;
+            let deviation = ((squares / count - mean * mean).max(0.0) / (count - 1.0)).sqrt();
+            Ok(Perplexity { value: mean.exp(), error: mean.exp() * deviation, chunks: index + 1, all_chunks })
+        }))
+    }
+
+    /// The negative log-probability of each token that follows a position in the second half.
+    fn losses(&self, chunk: &[u32]) -> Result<Vec<f64>> {
+        let first = chunk.len() / 2;
+        let mut losses = Vec::new();
+        for window in (Logits { first, ..self.logits(chunk, MAX_WINDOW)? }) {
+            let window = window?;
+            for (logits, &next) in window.chunks(self.info().vocabulary).zip(&chunk[first + 1 + losses.len()..]) {
+                let most = logits.iter().copied().fold(f32::MIN, f32::max);
+                let total: f64 = logits.iter().map(|logit| f64::from((logit - most).exp())).sum();
+                losses.push(total.ln() - f64::from(logits[next as usize] - most));
+            }
+        }
+        Ok(losses)
+    }
+}
+
+impl Logits<'_> {
+    fn step(&mut self) -> Result<Option<Vec<f32>>> {
+        loop {
+            while self.in_flight.len() < IN_FLIGHT && self.sequence.fed().len() < self.ids.len() {
+                let start = self.sequence.fed().len();
+                let (stop, want) =
+                    if start < self.first { (self.first, Want::Nothing) } else { (self.ids.len(), Want::Values) };
+                self.sequence.submit(&self.ids[start..stop.min(start + self.window)], want, Sampling::GREEDY)?;
+                self.in_flight.push_back(start);
+            }
+            let Some(start) = self.in_flight.pop_front() else { return Ok(None) };
+            let values = self.sequence.wait()?.values;
+            if let Some(index) = values.iter().position(|value| !value.is_finite()) {
+                return Err(Error::NotFinite(start + index / self.sequence.model.info().vocabulary));
+            }
+            if start >= self.first {
+                return Ok(Some(values));
+            }
+        }
+    }
+}
+
+impl Iterator for Logits<'_> {
+    type Item = Result<Vec<f32>>;
+
+    fn next(&mut self) -> Option<Self::Item> {
+        self.step().inspect_err(|_| (self.ids, self.in_flight) = (&[], VecDeque::new())).transpose()
+    }
+}
