@@ -27,6 +27,8 @@ pub mod executor;
 #[doc(hidden)]
 pub mod gguf;
 #[doc(hidden)]
+pub mod gpu;
+#[doc(hidden)]
 pub mod graph;
 #[doc(hidden)]
 pub mod models;

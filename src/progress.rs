@@ -20,4 +20,6 @@ pub enum Stage {
     Import,
     /// Putting the weights on the device.
     Load,
+    /// Measuring tiles. It counts window sizes, not bytes.
+    Tune,
 }

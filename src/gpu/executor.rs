@@ -1,0 +1,253 @@
+//! Feeds windows to the GPU, encoding each while the one before runs.
+
+use std::collections::{BTreeSet, HashMap, VecDeque};
+use std::ops::Range;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use rayon::prelude::*;
+
+use super::inputs::{Inputs, NOT_FINITE, Results};
+use super::memory::{Buffers, Memory, Readback};
+use super::plan::{Extent, Plan};
+use super::profile::Profiler;
+use super::program::{Kernels, Run, capacity};
+use super::tiles::{Site, Tile, Tiles};
+use super::{Gpu, launch, tune};
+use crate::executor::{Executor, Id, MAX_SEQUENCES, Output, Timing, Want, Window};
+use crate::graph::Graph;
+use crate::{Error, Progress, Result};
+
+/// Where the graph's output starts in a readback buffer, after the results.
+const VALUES_AT: usize = size_of::<Results>().next_multiple_of(16);
+
+#[derive(Clone, Debug, Default)]
+pub struct Settings {
+    /// The folder that holds tuned tiles.
+    pub cache: Option<PathBuf>,
+    /// A folder of shader templates to use instead of the built-in ones.
+    pub shaders: Option<PathBuf>,
+    /// For tests: kernels keep their bounds checks, outputs start as NaN, and writes past a buffer's end fail.
+    pub guarded: bool,
+}
+
+pub struct GpuExecutor {
+    gpu: Gpu,
+    graph: Arc<Graph>,
+    inputs: Inputs,
+    buffers: Buffers,
+    kernels: Kernels,
+    guarded: bool,
+    serial: u32,
+    running: VecDeque<Running>,
+    /// Outputs that were read before their turn, because a later window needed their samples.
+    ready: VecDeque<Output>,
+    /// Of the last window that was read.
+    samples: Vec<Option<u32>>,
+    /// Each sequence's ids, if a feed needs them.
+    histories: [Vec<u32>; MAX_SEQUENCES],
+    spare_readbacks: Vec<Readback>,
+}
+
+struct Running {
+    submission: wgpu::SubmissionIndex,
+    submitted: Instant,
+    readback: Readback,
+    serial: u32,
+    run: Run,
+}
+
+impl GpuExecutor {
+    /// Uploads the weights. Kernels are compiled when a window first needs them.
+    pub fn new(gpu: &Gpu, graph: Arc<Graph>, settings: &Settings, progress: &mut dyn FnMut(Progress)) -> Result<Self> {
+        graph.check().map_err(Error::Input)?;
+        let tiles = settings.cache.as_ref().map(|cache| tune::load(gpu, cache)).unwrap_or_default();
+        let plan = launch::plan(&graph, gpu.target, &tiles, 1)?;
+        Self::for_plan(gpu, graph, &plan, Kernels::new(settings.shaders.clone(), tiles), settings.guarded, progress)
+    }
+
+    pub(super) fn for_plan(
+        gpu: &Gpu,
+        graph: Arc<Graph>,
+        plan: &Plan,
+        kernels: Kernels,
+        guarded: bool,
+        progress: &mut dyn FnMut(Progress),
+    ) -> Result<Self> {
+        let inputs = Inputs::new(&graph);
+        Ok(Self {
+            buffers: Buffers::new(gpu, plan, &inputs, guarded, progress)?,
+            gpu: gpu.clone(),
+            graph,
+            inputs,
+            kernels,
+            guarded,
+            serial: 0,
+            running: VecDeque::new(),
+            ready: VecDeque::new(),
+            samples: Vec::new(),
+            histories: Default::default(),
+            spare_readbacks: Vec::new(),
+        })
+    }
+
+    pub fn memory(&self) -> Memory {
+        let scratch = self.kernels.scratch_bytes() + self.buffers.inputs.size();
+        Memory { weights: self.buffers.fixed.bytes(), state: self.buffers.states.bytes(), scratch }
+    }
+
+    /// To change tiles, or to swap in other kernels over the same weights.
+    pub fn kernels(&mut self) -> &mut Kernels {
+        &mut self.kernels
+    }
+
+    /// The graph's matrix products, each with its tile for windows of `tokens`.
+    pub fn sites(&self, tokens: usize) -> Result<Vec<(Site, Tile)>> {
+        let (tiles, capacity) = (self.kernels.tiles(), capacity(tokens));
+        let plan = launch::plan(&self.graph, self.gpu.target, tiles, capacity)?;
+        let sites: BTreeSet<_> = plan.launches.into_iter().filter_map(|launch| launch.site).collect();
+        Ok(sites.into_iter().map(|site| (site.clone(), tiles.get(self.gpu.target.class, &site, capacity))).collect())
+    }
+
+    /// Compiles, on all cores, the products that windows of `tokens` would need with each choice of tiles.
+    pub(super) fn precompile(&mut self, choices: &[Tiles], tokens: usize) -> Result<()> {
+        let (gpu, graph) = (&self.gpu, &self.graph);
+        let products = |tiles| {
+            let launches = launch::plan(graph, gpu.target, tiles, capacity(tokens))?.launches.into_iter();
+            Ok(launches.filter(|launch| launch.site.is_some()).map(|launch| (launch.variant(), launch)).collect())
+        };
+        let variants: Vec<HashMap<_, _>> = choices.par_iter().map(products).collect::<Result<_>>()?;
+        self.kernels.pipelines.compile(gpu, variants.iter().flatten(), self.guarded)
+    }
+
+    /// Every intermediate buffer, as the last window of this size left it.
+    pub fn read_scratch(&self, tokens: usize) -> Result<Vec<Vec<u8>>> {
+        self.kernels.program(tokens).map_or(Ok(Vec::new()), |program| program.read_scratch(&self.gpu))
+    }
+
+    /// As [`Executor::profile`], with the product that each launch computes.
+    pub fn profile_sites(&mut self, window: &Window) -> Result<Vec<(Timing, Option<Site>)>> {
+        let mut profiler = Profiler::new(&self.gpu)?;
+        self.start(window, Some(&mut profiler))?;
+        self.wait()?;
+        profiler.finish(&self.gpu)
+    }
+
+    fn start(&mut self, window: &Window, mut profiler: Option<&mut Profiler>) -> Result<()> {
+        let gpu = &self.gpu.clone();
+        window.tokens.iter().try_for_each(|token| self.buffers.states.reserve(gpu, token))?;
+        let depth = window.tokens.iter().map(|token| token.position + 1).max().unwrap_or(0);
+        let run = Run { extent: Extent { tokens: window.tokens.len(), depth }, want: window.want };
+        let value_bytes = if run.want == Want::Values { 4 * run.extent.tokens * self.graph.output.width } else { 0 };
+        let mut readback = match self.spare_readbacks.pop() {
+            Some(spare) if spare.buffer.size() as usize >= VALUES_AT + value_bytes => spare,
+            _ => Readback::new(gpu, VALUES_AT + value_bytes)?,
+        };
+
+        let program = self.kernels.prepare(gpu, &self.graph, &self.buffers, run, self.guarded)?;
+        if self.guarded {
+            program.poison(gpu);
+        }
+        self.serial = self.serial.wrapping_add(1);
+        gpu.queue.write_buffer(&self.buffers.inputs, 0, bytemuck::cast_slice(&self.inputs.early(window, self.serial)));
+        let mut encode = |launches: Range<usize>| {
+            let mut encoder = gpu.encoder();
+            match &mut profiler {
+                Some(profiler) => profiler.record(gpu, &mut encoder, program, launches, run),
+                None => program.record(&mut encoder.begin_compute_pass(&Default::default()), launches, run),
+            }
+            encoder
+        };
+
+        // What comes before the pause keeps the GPU busy while the host waits for ids.
+        let pause = program.plan.pause;
+        if let Some(pause) = pause {
+            gpu.queue.submit([encode(0..pause).finish()]);
+        }
+        let mut encoder = encode(pause.unwrap_or(0)..program.plan.launches.len());
+        encoder.copy_buffer_to_buffer(&self.buffers.results, 0, &readback.buffer, 0, VALUES_AT as u64);
+        if value_bytes > 0 {
+            encoder.copy_buffer_to_buffer(program.output(), 0, &readback.buffer, VALUES_AT as u64, value_bytes as u64);
+        }
+        readback.map_after(&encoder);
+        let commands = encoder.finish();
+        if pause.is_some() {
+            self.write_late_feeds(window)?;
+        }
+        let submitted = Instant::now();
+        let submission = gpu.queue.submit([commands]);
+        self.running.push_back(Running { submission, submitted, readback, serial: self.serial, run });
+        Ok(())
+    }
+
+    fn write_late_feeds(&mut self, window: &Window) -> Result<()> {
+        for token in &window.tokens {
+            let id = match token.id {
+                Id::Known(id) => id,
+                Id::Sampled(index) => {
+                    while let Some(running) = self.running.pop_front() {
+                        let output = self.read(running)?;
+                        self.ready.push_back(output);
+                    }
+                    self.samples.get(index).copied().flatten().unwrap_or(0)
+                }
+            };
+            let history = &mut self.histories[token.sequence];
+            history.resize(token.position, 0);
+            history.push(id);
+        }
+        let feeds = self.inputs.late(window.tokens.iter().map(|token| &self.histories[token.sequence][..=token.position]));
+        self.gpu.queue.write_buffer(&self.buffers.inputs, self.inputs.late_start as u64, bytemuck::cast_slice(&feeds));
+        Ok(())
+    }
+
+    fn read(&mut self, running: Running) -> Result<Output> {
+        let Running { submission, mut readback, serial, run, .. } = running;
+        let tokens_if = |want| if run.want == want { run.extent.tokens } else { 0 };
+        let value_bytes = 4 * tokens_if(Want::Values) * self.graph.output.width;
+        let (results, values): (Results, _) = readback.read(&self.gpu, submission, |bytes| {
+            let values = bytemuck::pod_collect_to_vec(&bytes[VALUES_AT..][..value_bytes]);
+            (bytemuck::pod_read_unaligned(&bytes[..size_of::<Results>()]), values)
+        })?;
+        self.spare_readbacks.push(readback);
+        if results.serial != serial {
+            return Err(Error::Device("it dropped a window without reporting why".into()));
+        }
+        if let Some(program) = self.kernels.program(run.extent.tokens).filter(|_| self.guarded) {
+            program.check_guards(&self.gpu)?;
+            self.buffers.states.check_guards(&self.gpu)?;
+        }
+        self.samples = results.samples[..tokens_if(Want::Samples)].iter().map(|&id| (id != NOT_FINITE).then_some(id)).collect();
+        Ok(Output { samples: self.samples.clone(), values })
+    }
+}
+
+impl Executor for GpuExecutor {
+    fn submit(&mut self, window: Window) -> Result<()> {
+        self.start(&window, None)
+    }
+
+    fn wait(&mut self) -> Result<Output> {
+        if let Some(output) = self.ready.pop_front() {
+            return Ok(output);
+        }
+        let running = self.running.pop_front().ok_or_else(|| Error::Input("no window was submitted".into()))?;
+        self.read(running)
+    }
+
+    fn release(&mut self, sequence: usize) {
+        self.buffers.states.release(sequence);
+    }
+
+    fn profile(&mut self, window: Window) -> Result<Vec<Timing>> {
+        Ok(self.profile_sites(&window)?.into_iter().map(|(timing, _)| timing).collect())
+    }
+
+    fn time(&mut self, window: Window) -> Result<Duration> {
+        self.start(&window, None)?;
+        let submitted = self.running.back().map_or_else(Instant::now, |running| running.submitted);
+        self.wait()?;
+        Ok(submitted.elapsed())
+    }
+}

@@ -1,0 +1,107 @@
+use serde_json::{Value as Json, json};
+
+use super::{PAGE, Planner, bindings};
+use crate::Result;
+use crate::executor::MAX_WINDOW;
+use crate::gpu::plan::{Extent, Per, Resource, Work};
+use crate::gpu::tiles::Class;
+use crate::graph::{Attention, HeadNorm, Pairing, Reach};
+
+/// Entries that a workgroup attends to at a time.
+const CHUNK: usize = 256;
+/// The most query heads that share a workgroup, and so a read of the cache.
+const MOST_TOGETHER: usize = 8;
+
+pub fn norm(norm: Option<&HeadNorm>) -> Json {
+    norm.map(|norm| json!({ "epsilon": norm.epsilon })).into()
+}
+
+pub fn rope(op: &Attention) -> Json {
+    json!({ "dimensions": op.angles.width / 2, "adjacent": op.pairing == Pairing::Adjacent })
+}
+
+impl Planner<'_> {
+    pub(super) fn attention(&mut self, op: &Attention) -> Result<()> {
+        let size = op.head_size;
+        let (heads, key_heads) = (op.q.width / size, op.k.width / size);
+        let (reach, most_entries, selection) = match &op.reach {
+            Reach::All => (json!({ "kind": "all" }), usize::MAX, None),
+            Reach::Sliding(size) => (json!({ "kind": "sliding", "size": size }), *size, None),
+            Reach::Selected(indexer) => (
+                json!({ "kind": "selected", "block": indexer.block, "blocks": indexer.blocks }),
+                (indexer.blocks + 1) * indexer.block - 1,
+                Some(self.select(op, indexer)?),
+            ),
+        };
+        // A ring must keep what the window's first token sees while its last is written.
+        let (page, per) = match op.reach {
+            Reach::Sliding(size) => (size + MAX_WINDOW, Per::Sequence),
+            _ => (PAGE, Per::Page),
+        };
+        // Workgroups that fill the device, and the splits that reach that number at depth.
+        let (to_fill, most_splits) = match self.target.class {
+            Class::Apple => (64, 16),
+            Class::Wide => (512, 64),
+        };
+        let splits = most_entries.div_ceil(CHUNK).min(most_splits);
+        let entries = move |extent: Extent| extent.depth.min(most_entries);
+        let splits_used = move |extent| entries(extent).div_ceil(CHUNK).min(splits);
+
+        let (written, out) = self.write(op.out);
+        let shared = bindings![
+            "selection" => selection,
+            "sinks" => op.sinks.as_ref().map(Resource::from),
+            "gate" => self.read_if(op.gate)?,
+            "partial_sums" => self.scratch(heads * splits * size),
+            "partial_weights" => self.scratch(heads * splits * 2),
+            "out" => out,
+        ];
+        let parameters = json!({
+            "heads": heads, "size": size, "reach": reach, "splits": splits, "out": written,
+            "has_sinks": op.sinks.is_some(), "has_gate": op.gate.is_some(),
+        });
+
+        let mut bindings = shared.clone();
+        bindings.extend(bindings![
+            "q" => self.read(op.q)?,
+            "k" => self.read(op.k)?,
+            "v" => self.read(op.v)?,
+            "angles" => self.read(op.angles)?,
+            "query_gain" => op.q_norm.as_ref().map(|norm| Resource::from(&norm.gain)),
+            "key_gain" => op.k_norm.as_ref().map(|norm| Resource::from(&norm.gain)),
+            "keys" => self.state("keys", 2 * page * op.k.width, per),
+            "values" => self.state("values", 2 * page * op.v.width, per),
+        ]);
+        // Heads go apart while that fills the device better, and together once the cache's bytes matter more.
+        // Each head's arithmetic is the same either way.
+        let most = (1..=MOST_TOGETHER).rfind(|&count| (heads / key_heads).is_multiple_of(count)).unwrap_or(1);
+        let chosen = move |extent: Extent| if heads * splits_used(extent) * extent.tokens <= to_fill { 1 } else { most };
+        let can_fill = heads * splits * self.capacity > to_fill;
+        let entry_bytes = 2 * (op.k.width + op.v.width);
+        for together in std::iter::once(1).chain((most > 1 && can_fill).then_some(most)) {
+            let mut parameters = parameters.clone();
+            for (name, value) in [
+                ("key_heads", key_heads.into()),
+                ("page", page.into()),
+                ("together", together.into()),
+                ("q_norm", norm(op.q_norm.as_ref())),
+                ("k_norm", norm(op.k_norm.as_ref())),
+                ("rope", rope(op)),
+                ("scale", op.scale.into()),
+            ] {
+                parameters[name] = value;
+            }
+            self.launch("attention", "attention/attend.wgsl", parameters, bindings.clone(), move |extent| Work {
+                grid: [if chosen(extent) == together { heads / together } else { 0 }, splits_used(extent), extent.tokens],
+                bytes: entry_bytes * entries(extent),
+            });
+        }
+        if splits > 1 {
+            self.launch("attention merge", "attention/merge.wgsl", parameters, shared, move |extent| Work {
+                grid: [if splits_used(extent) > 1 { heads } else { 0 }, extent.tokens, 1],
+                bytes: 0,
+            });
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,56 @@
+use serde_json::{Value as Json, json};
+
+use super::{Planner, bindings};
+use crate::gpu::plan::{Bindings, Resource, Work};
+use crate::gpu::tiles::Site;
+
+/// Four-byte words in `Group` of `wgsl/moe/group.wgsl`.
+const GROUP_WORDS: usize = 6;
+
+pub struct Routing {
+    pub scores: Resource,
+    pub experts: usize,
+    pub top_k: usize,
+    /// Without it, an expert's slot is its id.
+    pub residency: Option<Residency>,
+}
+
+pub struct Residency {
+    /// Per expert, its slot or `u32::MAX`.
+    pub slots: Resource,
+    /// Added to the scores of resident experts after the first three ranks.
+    pub bonus: Option<f32>,
+}
+
+impl Routing {
+    /// What `wgsl/moe/choose.wgsl` needs.
+    pub(super) fn describe(&self, capacity: usize) -> (Json, Bindings) {
+        let residency = self.residency.as_ref();
+        let parameters = json!({
+            "tokens": capacity,
+            "experts": self.experts,
+            "top_k": self.top_k,
+            "slot_map": residency.is_some(),
+            "bonus": residency.and_then(|residency| residency.bonus),
+        });
+        (parameters, bindings!["scores" => self.scores.clone(), "slots" => residency.map(|known| known.slots.clone())])
+    }
+}
+
+impl Planner<'_> {
+    pub(super) fn groups(&mut self, top_k: usize) -> Resource {
+        self.scratch(top_k * GROUP_WORDS)
+    }
+
+    /// Routes in a dispatch of its own, and returns the groups, of at most `group_size` pairs each.
+    pub fn route(&mut self, routing: &Routing, group_size: usize, site: Option<Site>) -> Resource {
+        let groups = self.groups(routing.top_k);
+        let (mut parameters, mut bindings) = routing.describe(self.capacity);
+        parameters["group_size"] = group_size.into();
+        // A subgroup per token, and at least one of the widest that exists.
+        parameters["threads"] = (32 * self.capacity).max(128).into();
+        bindings.push(("groups".into(), groups.clone()));
+        self.launch("route", "moe/route.wgsl", parameters, bindings, |_| Work { grid: [1, 1, 1], bytes: 0 }).site = site;
+        groups
+    }
+}

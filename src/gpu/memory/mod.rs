@@ -1,0 +1,81 @@
+//! The buffers that outlive a program.
+
+pub mod codebook;
+mod fixed;
+mod readback;
+mod state;
+mod upload;
+
+pub use fixed::FixedBuffers;
+pub use readback::Readback;
+pub use state::States;
+
+use super::Gpu;
+use super::inputs::{Inputs, Results};
+use super::plan::{Plan, Resource};
+use crate::{Progress, Result};
+
+/// Bytes after every buffer's contents. Decoders read a word past a tensor, and guarded runs poison all of them.
+pub const PADDING: usize = 256;
+/// NaN as f32 and as f16.
+pub const POISON: u8 = 0xff;
+
+/// Bytes of GPU memory in use.
+#[derive(Clone, Copy, Debug, Default, serde::Serialize)]
+pub struct Memory {
+    /// The model.
+    pub weights: u64,
+    /// The KV cache and recurrent state.
+    pub state: u64,
+    /// Intermediate results.
+    pub scratch: u64,
+}
+
+pub struct Buffers {
+    pub fixed: FixedBuffers,
+    pub states: States,
+    pub inputs: wgpu::Buffer,
+    pub results: wgpu::Buffer,
+}
+
+impl Buffers {
+    pub fn new(gpu: &Gpu, plan: &Plan, inputs: &Inputs, guarded: bool, progress: &mut dyn FnMut(Progress)) -> Result<Self> {
+        use wgpu::BufferUsages as Usage;
+        Ok(Self {
+            fixed: FixedBuffers::upload(gpu, plan, guarded, progress)?,
+            states: States::new(gpu, plan, guarded)?,
+            inputs: gpu.buffer("inputs", inputs.size, Usage::UNIFORM | Usage::STORAGE | Usage::COPY_DST)?,
+            results: gpu.storage("results", size_of::<Results>())?,
+        })
+    }
+
+    /// Scratch belongs to programs.
+    pub fn find(&self, resource: &Resource) -> Option<wgpu::BufferBinding<'_>> {
+        let buffer = match resource {
+            Resource::Fixed(fixed) => self.fixed.find(fixed)?,
+            Resource::State(state) => self.states.find(state)?,
+            Resource::Pages => &self.states.page_table,
+            Resource::Results => &self.results,
+            Resource::Scratch(_) => return None,
+            Resource::Input(range) => {
+                let size = wgpu::BufferSize::new(range.len() as u64);
+                return Some(wgpu::BufferBinding { buffer: &self.inputs, offset: range.start as u64, size });
+            }
+        };
+        Some(buffer.as_entire_buffer_binding())
+    }
+}
+
+/// Poisons a buffer from `start` on, before the next submission.
+pub fn poison(gpu: &Gpu, buffer: &wgpu::Buffer, start: usize) {
+    gpu.queue.write_buffer(buffer, start as u64, &vec![POISON; buffer.size() as usize - start]);
+}
+
+/// Fails if a kernel wrote to the padding of a poisoned buffer.
+pub fn check_guard(gpu: &Gpu, buffer: &wgpu::Buffer, size: usize) -> Result<()> {
+    let bytes: Vec<u8> = Readback::fetch(gpu, gpu.encoder(), buffer)?;
+    if bytes[size..].iter().any(|&byte| byte != POISON) {
+        return Err(crate::Error::Device(format!("a kernel wrote past the end of a buffer of {size} bytes")));
+    }
+    Ok(())
+}

@@ -1,0 +1,26 @@
+//! Runs a graph on a GPU.
+//!
+//! `launch` lowers a graph to a `plan` of kernel launches, which needs no device. `program` compiles a plan
+//! and binds it to `memory`, and the `executor` feeds it windows.
+
+mod bandwidth;
+mod device;
+mod executor;
+mod inputs;
+mod launch;
+mod memory;
+mod plan;
+mod profile;
+mod program;
+mod shader;
+#[cfg(test)]
+mod tests;
+mod tiles;
+mod tune;
+
+pub use device::{AdapterInfo, Choice, Gpu};
+pub use executor::{GpuExecutor, Settings};
+pub use memory::Memory;
+pub use program::Kernels;
+pub use tiles::{Site, Tile, Tiles};
+pub use tune::{Tuned, random_window, tune};

@@ -1,0 +1,154 @@
+//! A graph lowered to kernel launches over named resources, as plain data.
+
+use std::ops::Range;
+
+use super::tiles::{Class, Site};
+use crate::executor::Want;
+use crate::gguf::Tensor;
+use crate::graph::Vector;
+use crate::quant::Format;
+
+/// What a plan must know of a device.
+#[derive(Clone, Copy, Debug)]
+pub struct Target {
+    pub class: Class,
+    /// A lower bound on the subgroup size: 4, 8, 16 or 32.
+    pub subgroup: usize,
+    pub binding_limit: usize,
+}
+
+pub struct Plan {
+    pub launches: Vec<Launch>,
+    /// The size of each [`Resource::Scratch`].
+    pub scratch: Vec<usize>,
+    /// The scratch that holds the graph's output.
+    pub output: usize,
+    /// The first launch that reads a feed which depends on token ids. The host may have to wait for those.
+    pub pause: Option<usize>,
+}
+
+pub struct Launch {
+    pub name: &'static str,
+    pub kernel: &'static str,
+    pub parameters: serde_json::Value,
+    pub bindings: Bindings,
+    pub phase: Phase,
+    pub work: Box<dyn Fn(Extent) -> Work + Send + Sync>,
+    /// The product that it computes, or that it could be fused into.
+    pub site: Option<Site>,
+}
+
+/// Resources by their names in the shader. A variant need not use them all.
+pub type Bindings = Vec<(String, Resource)>;
+
+/// What the host knows of a window when it encodes it.
+#[derive(Clone, Copy, Debug)]
+pub struct Extent {
+    pub tokens: usize,
+    /// The highest position, plus one.
+    pub depth: usize,
+}
+
+pub struct Work {
+    /// Workgroups; none skips the launch.
+    pub grid: [usize; 3],
+    /// Weights and state read, for profiles.
+    pub bytes: usize,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Phase {
+    Body,
+    Head,
+    Sample,
+    /// Stands in for sampling as the end of a window.
+    Stamp,
+}
+
+impl Phase {
+    pub fn serves(self, want: Want) -> bool {
+        match self {
+            Self::Body => true,
+            Self::Head => want != Want::Nothing,
+            Self::Sample => want == Want::Samples,
+            Self::Stamp => want != Want::Samples,
+        }
+    }
+}
+
+#[derive(Clone, Debug)]
+pub enum Resource {
+    Fixed(Fixed),
+    /// Lives within a window.
+    Scratch(usize),
+    State(State),
+    /// A part of the buffer that the host writes for each window.
+    Input(Range<usize>),
+    Pages,
+    Results,
+}
+
+/// Uploaded once.
+#[derive(Clone, Debug)]
+pub enum Fixed {
+    Weights(Tensor, Range<usize>),
+    Constant(Vector),
+    Codebook(Format),
+}
+
+/// Outlives a window, and grows with use.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct State {
+    /// The index of the op that owns it.
+    pub op: usize,
+    pub name: &'static str,
+    pub bytes: usize,
+    pub per: Per,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Per {
+    Page,
+    Sequence,
+}
+
+impl From<&Vector> for Resource {
+    fn from(vector: &Vector) -> Self {
+        Self::Fixed(Fixed::Constant(vector.clone()))
+    }
+}
+
+impl Plan {
+    pub fn resources(&self) -> impl Iterator<Item = &Resource> {
+        self.launches.iter().flat_map(|launch| &launch.bindings).map(|(_, resource)| resource)
+    }
+
+    /// Packs the scratch into as few buffers as lifetimes allow: each scratch's buffer, and each buffer's size.
+    pub fn pack_scratch(&self) -> (Vec<usize>, Vec<usize>) {
+        let mut lives = vec![(usize::MAX, 0); self.scratch.len()];
+        for (index, launch) in self.launches.iter().enumerate() {
+            for (_, resource) in &launch.bindings {
+                if let &Resource::Scratch(id) = resource {
+                    lives[id] = (lives[id].0.min(index), index);
+                }
+            }
+        }
+        lives[self.output].1 = usize::MAX;
+
+        let mut order: Vec<_> = (0..lives.len()).collect();
+        order.sort_by_key(|&id| lives[id].0);
+        let mut homes = vec![0; lives.len()];
+        // Each buffer's size, and the last launch that needs its contents.
+        let mut buffers: Vec<(usize, usize)> = Vec::new();
+        for id in order {
+            let (size, (first, last)) = (self.scratch[id], lives[id]);
+            let free = (0..buffers.len()).filter(|&buffer| buffers[buffer].1 < first);
+            homes[id] = free.min_by_key(|&buffer| buffers[buffer].0.abs_diff(size)).unwrap_or_else(|| {
+                buffers.push((0, 0));
+                buffers.len() - 1
+            });
+            buffers[homes[id]] = (buffers[homes[id]].0.max(size), last);
+        }
+        (homes, buffers.into_iter().map(|(size, _)| size).collect())
+    }
+}

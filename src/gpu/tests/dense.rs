@@ -1,0 +1,115 @@
+use super::*;
+use crate::gpu::memory::PADDING;
+
+const TOLERANCE: f64 = 2e-6;
+
+fn product(format: Format, columns: usize, rows: usize) -> Arc<Graph> {
+    let mut case = Case::new(columns as u64);
+    let x = case.input(columns);
+    let y = case.linear(x, format, rows);
+    case.finish(y)
+}
+
+#[test]
+fn every_format_matches_at_real_widths() {
+    for format in Format::ALL {
+        for columns in [640, 2560, 2880, 10240].into_iter().filter(|columns| columns % format.block_weights() == 0) {
+            let graph = product(format, columns, 37);
+            let schedules: &[&[usize]] = if columns == 2560 { &[&[1], &[5]] } else { &[&[1]] };
+            Script::random(&graph, 5, 1).check(&format!("{format} × {columns}"), &graph, schedules, TOLERANCE);
+        }
+    }
+}
+
+#[test]
+fn every_tile_with_the_same_lanes_gives_the_same_bits() {
+    let mut case = Case::new(1);
+    let x = case.input(5120);
+    let normed = case.norm(x, 1);
+    let y = case.linear(normed, Format::IQ4_NL, 45);
+    let graph = case.finish(y);
+    let script = Script::random(&graph, 2, 1);
+    let expected = script.on_cpu(&graph);
+    for gpu in GPUS.iter() {
+        let mut executor = guarded(gpu, &graph);
+        for lanes in [4, 32, 256] {
+            let mut results = Vec::new();
+            for (rows, threads, staged) in [(1, 128, false), (4, 256, true)] {
+                retile(&mut executor, |_, tile, _| Tile { lanes, rows, threads, staged, ..tile });
+                results.push(script.check_executor(&format!("{lanes} lanes"), &mut executor, &expected, &[&[1], &[2]], TOLERANCE));
+            }
+            assert_same_bits("tiles", &results[0], &results[1]);
+        }
+    }
+}
+
+/// The hyper-connection's read and write, with views, biases and every finish.
+#[test]
+fn streams_and_finishes_match() {
+    for streams in [3, 4] {
+        let (width, rank) = (96, 64);
+        let mut case = Case::new(2);
+        let stream = case.input(streams * width);
+        let normed = case.norm(stream, streams);
+        let merged = case.matrix(Format::BF16, stream.width, rank + streams);
+        let inject = case.part(Matrix { first: rank, rows: streams, ..merged.clone() }, Finish::Scale(0.25), streams);
+        let low = case.part(Matrix { rows: rank, ..merged }, Finish::Silu(3.0), rank);
+        let gates = inject.out;
+        let low = case.project(normed, vec![inject, low]);
+        let up = case.matrix(Format::Q8_0, rank, stream.width);
+        let mix = case.part(up, Finish::Mix { normed }, width);
+        let mixed = case.project(low, vec![mix]);
+
+        let both = Matrix { rows: 64, run: 16, stride: 32, ..case.matrix(Format::Q5_1, width, 128) };
+        let gated = case.part(both.clone(), Finish::SwiGlu { up: Matrix { first: 16, ..both } }, 64);
+        let hidden = case.project(mixed, vec![gated]);
+        let down = case.matrix(Format::F16, 64, width);
+        let mut add = case.part(down, Finish::Residual(Residual { stream, gain: Gain::Gated(gates) }), stream.width);
+        add.bias = Some(case.vector(width, 0.0));
+        let sum = case.project(hidden, vec![add]);
+        let normed = case.norm(sum, streams);
+        let y = case.linear(normed, Format::F32, 33);
+        let graph = case.finish(y);
+        Script::random(&graph, 11, 1).check("streams", &graph, &[&[1], &[8, 3]], 1e-5);
+    }
+}
+
+#[test]
+fn activations_beyond_the_range_of_f16_are_right() {
+    for format in [Format::Q4_1, Format::Q4_K, Format::F16] {
+        let graph = product(format, 2560, 37);
+        let mut script = Script::random(&graph, 2, 1);
+        script.input[..32].fill(3000.0);
+        script.input[2560] = 1e5;
+        script.check(format.name(), &graph, &[&[1]], TOLERANCE);
+    }
+}
+
+#[test]
+fn more_rows_than_a_grid_is_wide() {
+    let graph = product(Format::Q2_0, 1024, 4 * 65536 + 3);
+    let script = Script::random(&graph, 1, 1);
+    let expected = script.on_cpu(&graph);
+    for gpu in GPUS.iter() {
+        let mut executor = guarded(gpu, &graph);
+        retile(&mut executor, |_, tile, _| Tile { lanes: 32, rows: 1, threads: 128, ..tile });
+        script.check_executor("tall", &mut executor, &expected, &[&[1]], TOLERANCE);
+    }
+}
+
+#[test]
+fn a_tensor_larger_than_a_binding_is_split() {
+    let mut case = Case::new(3);
+    let table = case.matrix(Format::Q8_0, 2080, 701);
+    let x = case.builder.value(2080);
+    case.builder.push(Op::Embed(Embed { table: table.clone(), scale: 2.0, out: x }));
+    let tied = case.part(table, Finish::Scale(1.0), 701);
+    let y = case.project(x, vec![tied]);
+    let graph = case.finish(y);
+    let script = Script::random(&graph, 16, 1);
+    for gpu in GPUS.iter() {
+        let mut small = gpu.clone();
+        small.target.binding_limit = (512 << 10) + PADDING;
+        script.check_executor("banks", &mut guarded(&small, &graph), &script.on_cpu(&graph), &[&[2]], TOLERANCE);
+    }
+}

@@ -1,0 +1,61 @@
+use super::*;
+use crate::gguf::Gguf;
+use crate::models::{self, fixtures};
+
+pub fn graph(name: &str) -> Arc<Graph> {
+    let folder = tempfile::tempdir().unwrap();
+    let file = Gguf::open(&fixtures::write(name, folder.path())).unwrap();
+    Arc::new(models::build(&file).unwrap().graph)
+}
+
+#[test]
+fn whole_models_match_in_any_window() {
+    for name in fixtures::NAMES {
+        let graph = graph(name);
+        Script::random(&graph, 29, 1).check(name, &graph, &[&[1], &[8, 5]], 3e-3);
+    }
+}
+
+/// Without guards, so that scratch buffers are shared as they are for users.
+fn plain(gpu: &Gpu, graph: &Arc<Graph>) -> GpuExecutor {
+    GpuExecutor::new(gpu, graph.clone(), &Settings::default(), &mut |_| {}).unwrap()
+}
+
+#[test]
+fn sequences_that_share_windows_get_the_bits_they_get_alone() {
+    for name in ["gpt-oss", "qwen4exp"] {
+        let graph = graph(name);
+        let width = graph.output.width;
+        for gpu in GPUS.iter() {
+            let scripts = [1, 2].map(|seed| Script::random(&graph, 24, seed));
+            let mut executor = plain(gpu, &graph);
+            let alone = scripts.each_ref().map(|script| script.run(&mut executor, &[8]));
+            executor.release(0);
+            for start in (0..24).step_by(4) {
+                let part = |index: usize| scripts[index].tokens[start..][..4].iter().map(move |&token| Token { sequence: 2 * index + 1, ..token });
+                let window = Window { tokens: part(0).chain(part(1)).collect(), want: Want::Values, input: Vec::new() };
+                let expected = alone.each_ref().map(|values| &values[start * width..][..4 * width]).concat();
+                assert_same_bits(name, &executor.run(window).unwrap().values, &expected);
+            }
+        }
+    }
+}
+
+#[test]
+fn running_ahead_on_sampled_ids_changes_nothing() {
+    let graph = graph("qwen4exp");
+    let sampling = Sampling { temperature: 1.0, seed: 3, ..Sampling::GREEDY };
+    let window = |id, position| Window { tokens: vec![Token { id, sequence: 0, position, sampling }], want: Want::Samples, input: Vec::new() };
+    for gpu in GPUS.iter() {
+        let mut executor = plain(gpu, &graph);
+        let mut ids = vec![5];
+        for position in 0..12 {
+            ids.push(executor.run(window(Id::Known(ids[position]), position)).unwrap().samples[0].unwrap());
+        }
+        executor.submit(window(Id::Known(5), 0)).unwrap();
+        for (position, &expected) in ids.iter().enumerate().skip(1) {
+            executor.submit(window(Id::Sampled(0), position)).unwrap();
+            assert_eq!(executor.wait().unwrap().samples, [Some(expected)]);
+        }
+    }
+}

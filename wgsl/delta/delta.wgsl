@@ -1,0 +1,133 @@
+// The gated delta net for one value head (x) of one sequence, token after token, with the state in registers.
+// Four threads share a row of the state.
+#from "lib/layout.wgsl" import place
+#from "lib/reduce.wgsl" import across_workgroup, team_sum
+#include "lib/math.wgsl"
+#include "lib/window.wgsl"
+
+const SIZE = {{size}}u;
+const QUADS = SIZE / 4;
+const THREADS = 4 * SIZE;
+const HEADS = {{heads}}u;
+const KEY_HEADS = {{key_heads}}u;
+const CHANNELS = (2 * KEY_HEADS + HEADS) * QUADS; // in fours
+// Long enough that a window never overwrites what another workgroup still reads.
+const RING = {{ring}}u;
+#set held = size // 16
+
+var<storage, read> q: array<vec4<f32>>; // [tokens][KEY_HEADS][QUADS]
+var<storage, read> k: array<vec4<f32>>; // [tokens][KEY_HEADS][QUADS]
+var<storage, read> v: array<vec4<f32>>; // [tokens][HEADS][QUADS]
+var<storage, read> z: array<f32>; // [tokens][HEADS][SIZE]
+var<storage, read> beta: array<f32>; // [tokens][HEADS]
+var<storage, read> alpha: array<f32>; // [tokens][HEADS]
+var<storage, read> alpha_bias: array<f32>; // [HEADS]
+var<storage, read> decay_rate: array<f32>; // [HEADS]
+var<storage, read> convolution: array<vec4<f32>>; // [CHANNELS][4 × taps / 4]
+var<storage, read> gain: array<f32>; // [SIZE]
+var<storage, read_write> history: array<vec4<f32>>; // [sequence][position % RING][CHANNELS]
+var<storage, read_write> states: array<vec4<f32>>; // [sequence][HEADS][SIZE / 16][THREADS]
+var<storage, read_write> out: array<f32>; // [tokens][HEADS][SIZE]
+var<workgroup> mixed: array<vec4<f32>, 3 * QUADS>; // q, k and v after the convolution
+
+{{ across_workgroup(4 * size) }}
+
+fn projected(token: u32, channel: u32) -> vec4<f32> {
+    const KEYS = KEY_HEADS * QUADS;
+    if channel < KEYS { return q[token * KEYS + channel]; }
+    if channel < 2 * KEYS { return k[token * KEYS + channel - KEYS]; }
+    return v[token * HEADS * QUADS + channel - 2 * KEYS];
+}
+
+@compute @workgroup_size(THREADS)
+fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) thread: u32) {
+    let start = window.tokens[id.y];
+    if start.first != id.y { return; }
+    let head = id.x;
+    let row = thread / 4;
+    let state_at = (start.sequence * HEADS + head) * SIZE * QUADS + thread;
+#for i in range(held)
+    var state{{i}} = states[state_at + {{i}} * THREADS];
+#endfor
+    let rate = decay_rate[head];
+    let bias = alpha_bias[head];
+    let row_gain = gain[row];
+
+    let key_head = {{"head / (HEADS / KEY_HEADS)" if grouped else "head % KEY_HEADS"}};
+    let part = thread / QUADS;
+    let channel = select(part * KEY_HEADS + key_head, 2 * KEY_HEADS + head, part >= 2) * QUADS + thread % QUADS;
+    let ring = start.sequence * RING;
+    // The inputs of the last taps, the newest last.
+#for tap in range(taps)
+    var taps{{tap}} = vec4(0.0);
+    var input{{tap}} = vec4(0.0);
+#endfor
+    if part < 3 {
+#for tap in range(taps)
+        taps{{tap}} = convolution[channel * {{taps}} + {{tap}}];
+#endfor
+#for back in range(1, taps)
+        if start.position >= {{back}} { input{{taps - back}} = history[(ring + (start.position - {{back}}) % RING) * CHANNELS + channel]; }
+#endfor
+    }
+
+    for (var token = id.y; token < start.end; token++) {
+        let position = start.position + token - id.y;
+        let gate = z[(token * HEADS + head) * SIZE + row];
+        let strength = beta[token * HEADS + head];
+        let step = alpha[token * HEADS + head];
+        if part < 3 {
+#for tap in range(taps - 1)
+            input{{tap}} = input{{tap + 1}};
+#endfor
+            input{{taps - 1}} = projected(token, channel);
+            history[(ring + position % RING) * CHANNELS + channel] = input{{taps - 1}};
+            var sum = vec4(0.0);
+#for tap in range(taps)
+            sum = fma(vec4({% for c in range(4) %}taps{{(c * taps + tap) // 4}}[{{(c * taps + tap) % 4}}], {% endfor %}), input{{tap}}, sum);
+#endfor
+            mixed[thread] = vec4(silu(sum.x), silu(sum.y), silu(sum.z), silu(sum.w));
+        }
+        workgroupBarrier();
+
+        if position == 0 {
+#for i in range(held)
+            state{{i}} = vec4(0.0);
+#endfor
+        }
+        var key_squares = vec4(0.0);
+        var recalled = vec4(0.0);
+#for i in range(held)
+        let key{{i}} = mixed[QUADS + {{4 * i}} + thread % 4];
+        key_squares = fma(key{{i}}, key{{i}}, key_squares);
+        recalled = fma(state{{i}}, key{{i}}, recalled);
+#endfor
+        var of_key = vec2(sum_of(key_squares), sum_of(recalled));
+        {{ team_sum("of_key", 4) }}
+        let key_scale = inverseSqrt(of_key.x + {{epsilon}});
+        let decay = bounded_exp(rate * softplus(step + bias));
+        let change = sigmoid(strength) * key_scale * fma(-decay * key_scale, of_key.y, mixed[2 * QUADS + row / 4][row % 4]);
+
+        var query_squares = vec4(0.0);
+        var read = vec4(0.0);
+#for i in range(held)
+        state{{i}} = fma(vec4(change), key{{i}}, state{{i}} * decay);
+        let query{{i}} = mixed[{{4 * i}} + thread % 4];
+        query_squares = fma(query{{i}}, query{{i}}, query_squares);
+        read = fma(state{{i}}, query{{i}}, read);
+#endfor
+        if token + 1 == start.end {
+#for i in range(held)
+            states[state_at + {{i}} * THREADS] = state{{i}};
+#endfor
+        }
+        var of_query = vec2(sum_of(query_squares), sum_of(read));
+        {{ team_sum("of_query", 4) }}
+        let o = of_query.y * inverseSqrt((of_query.x + {{epsilon}}) * f32(SIZE));
+
+        let normed = o * row_gain * inverse_rms(all_sum(thread, vec4(o * o)).x, f32(THREADS), {{epsilon}});
+        if thread % 4 == 0 {
+            out[{{ place(out, "token", "head * SIZE + row") }}] = normed * {{"sigmoid" if sigmoid_gate else "silu"}}(gate);
+        }
+    }
+}

@@ -1,0 +1,105 @@
+// Dense products of one input, for a window of tokens. Each job has its own range of workgroups.
+#from "lib/layout.wgsl" import place
+#from "lib/stream.wgsl" import residual
+#from "linear/dot.wgsl" import dot, steps, totals
+#from "linear/input.wgsl" import input
+#from "quant/weights.wgsl" import declare
+#include "lib/math.wgsl"
+
+#set threads = teams * tile.lanes * x.streams
+const THREADS = {{threads}}u;
+const ROWS = {{teams * tile.rows}}u; // of a workgroup
+
+{{ declare(tensors, codebooks, tile.staged, threads) }}
+{{ steps() }}
+{{ totals(tile, tokens, jobs | map(attribute="matrices") | map("length") | max, teams, x.streams) }}
+{{ input(x) }}
+
+#for job in jobs
+  #set J = job.name
+  #set matrices = job.matrices | length
+  #set copies = job.residual.streams if job.finish == "residual" else 1
+  #if job.bias
+var<storage, read> {{J}}_bias: array<f32>; // [rows]
+  #endif
+  #if job.finish == "residual"
+{{ residual(J, job.residual) }}
+  #else
+var<storage, read_write> {{J}}_out: array<f32>; // [tokens][rows]
+  #endif
+  #if job.finish == "mix"
+var<storage, read> {{J}}_normed: array<f32>; // [tokens][streams][rows], interleaved
+var<storage, read> {{J}}_scales: array<f32>; // [tokens][streams]
+  #endif
+
+{{ dot(J ~ "_dot", tile, job.matrices, "x", x.width, x.streams, tokens) }}
+
+// What an item, [token][stream][row of the workgroup], needs besides its product. The bias is last.
+fn {{J}}_inputs(first: u32, item: u32) -> vec4<f32> {
+    var inputs = vec4(0.0);
+    let row = first + item % ROWS;
+    if item < ROWS * {{copies * tokens}} && row < {{job.rows}} {
+  #if job.finish == "residual"
+        inputs = vec4({{J}}_fetch(item / ROWS / {{copies}}, item / ROWS % {{copies}}, row), 0.0);
+  #endif
+  #if job.bias
+        inputs.w = {{J}}_bias[row];
+  #endif
+    }
+    return inputs;
+}
+
+fn {{J}}_finish(row: u32, item: u32, inputs: vec4<f32>) {
+    let token = item / ROWS / {{copies}};
+  #for m in range(matrices)
+    let y{{m}} = product(item % ROWS, token, token, {{m}}, {{matrices}}, {{"0.0" if m else "inputs.w"}});
+  #endfor
+  #if job.finish == "residual"
+    {{J}}_add(token, item / ROWS % {{copies}}, row, inputs.xyz, y0);
+  #else
+    #if job.finish == "scale"
+    let result = y0 * {{job.factor}};
+    #elif job.finish == "silu"
+    let result = silu(y0 * {{job.factor}});
+    #elif job.finish == "swiglu"
+    let result = silu(y0) * y1;
+    #else
+    var sum = 0.0;
+      #for m in range(matrices)
+    let normed{{m}} = {{J}}_normed[{{ place(job.normed, "token", m * job.rows ~ " + row") }}];
+    sum = fma(normed{{m}} * {{J}}_scales[token * {{matrices}} + {{m}}], sigmoid(y{{m}}), sum);
+      #endfor
+    let result = sum * {{1 / matrices}};
+    #endif
+    {{J}}_out[{{ place(job.out, "token", "row") }}] = result;
+  #endif
+}
+
+fn {{J}}(thread: u32, first: u32) {
+    var inputs = {{J}}_inputs(first, thread);
+    let pending = begin_input(thread);
+    {{J}}_dot(thread, first + thread / TEAM * {{tile.rows}}, {{job.rows - 1}}, array({% for t in range(tokens) %}{{t}}u, {% endfor %}));
+    end_input(thread, pending);
+    workgroupBarrier();
+    for (var item = thread; item < ROWS * {{copies * tokens}}; item += THREADS) {
+        if item != thread { inputs = {{J}}_inputs(first, item); }
+        let row = first + item % ROWS;
+        if row < {{job.rows}} { {{J}}_finish(row, item, inputs); }
+    }
+}
+#endfor
+
+@compute @workgroup_size(THREADS)
+fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) thread: u32) {
+    let group = id.y * {{grid_width}} + id.x;
+#if tile.staged and codebooks
+    stage_codebooks(thread);
+    workgroupBarrier();
+#endif
+#for job in jobs
+    {{"" if loop.first else "else "}}if group < {{job.groups.end}} { {{job.name}}(thread, (group - {{job.groups.start}}) * ROWS); }
+#endfor
+#if x.norm == "measure"
+    if group == 0 { publish_scales(thread); }
+#endif
+}

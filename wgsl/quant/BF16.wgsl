@@ -1,0 +1,1 @@
+#include "quant/F16.wgsl"

@@ -1,0 +1,1 @@
+#include "quant/IQ4_NL.wgsl"

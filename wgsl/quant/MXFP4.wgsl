@@ -1,0 +1,25 @@
+// 32 weights in 17 bytes: an exponent biased by 127, and E2M1 nibbles, the low ones first.
+#from "quant/loads.wgsl" import words
+{{ words(tensor, 1, [4]) }}
+
+struct {{W}}_Unit { scale: vec2<f32>, codes: array<u32, 4> }
+
+fn {{W}}_open(row: Place, unit: u32) -> {{W}}_Unit {
+    let at = skip(row, unit * 17);
+    // 2^14 more makes up for f16's bias. Weights from 2^113 up come out infinite.
+    let scale = bitcast<f32>(min({{W}}_byte(at) + 14, 255) << 23);
+    return {{W}}_Unit(vec2(scale), {{W}}_words4(skip(at, 1)));
+}
+
+#for j in range(8)
+fn {{W}}_four{{j}}(u: {{W}}_Unit) -> vec4<f32> {
+    // Each nibble becomes the top byte of an f16.
+    let word = u.codes[{{j % 4}}];
+  #if j < 4
+    let tops = ((word << 1) & 0x0e0e0e0e) | ((word << 4) & 0x80808080);
+  #else
+    let tops = ((word >> 3) & 0x0e0e0e0e) | (word & 0x80808080);
+  #endif
+    return interleave((tops << 8) & 0xff00ff00, tops & 0xff00ff00);
+}
+#endfor

@@ -1,0 +1,1 @@
+#include "quant/Q4_K.wgsl"

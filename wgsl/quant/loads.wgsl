@@ -1,0 +1,49 @@
+// Loads from a tensor. Its buffers are padded, so a load may pass the last byte.
+
+// W_load(at, i): the i-th element from the one that holds `at`.
+#macro elements(tensor, element, size)
+  #set W = tensor.name
+  #for bank in range(tensor.banks)
+var<storage, read> {{W}}_bank{{bank}}: array<{{element}}>; // [rows][row bytes]
+  #endfor
+
+fn {{W}}_load(at: Place, i: u32) -> {{element}} {
+  #for bank in range(1, tensor.banks)
+    if at.bank == {{bank}} { return {{W}}_bank{{bank}}[at.byte / {{size}} + i]; }
+  #endfor
+    return {{W}}_bank0[at.byte / {{size}} + i];
+}
+#endmacro
+
+// For blocks aligned to 16 bytes.
+#macro quads(tensor)
+{{ elements(tensor, "vec4<u32>", 16) }}
+#endmacro
+
+// For blocks aligned to 1, 2 or 4 bytes. W_wordsN loads N words, for each N in `counts`.
+#macro words(tensor, alignment, counts)
+  #set W = tensor.name
+{{ elements(tensor, "u32", 4) }}
+
+fn {{W}}_byte(at: Place) -> u32 { return ({{W}}_load(at, 0) >> (at.byte % 4 * 8)) & 0xff; }
+fn {{W}}_short(at: Place) -> u32 { return ({{W}}_load(at, 0) >> ((at.byte & 2) * 8)) & 0xffff; }
+fn {{W}}_half(at: Place) -> f32 { return unpack2x16float({{W}}_short(at)).x; }
+
+  #for count in counts
+fn {{W}}_words{{count}}(at: Place) -> array<u32, {{count}}> {
+    #for i in range(count + (alignment < 4))
+    let word{{i}} = {{W}}_load(at, {{i}});
+    #endfor
+    let shift = {{"16u" if alignment == 2 else "at.byte % 4 * 8"}};
+    return array(
+    #for i in range(count)
+      #if alignment == 4
+        word{{i}},
+      #else
+        select(word{{i}}, (word{{i}} >> shift) | (word{{i + 1}} << ((32 - shift) % 32)), at.byte % 4 != 0),
+      #endif
+    #endfor
+    );
+}
+  #endfor
+#endmacro

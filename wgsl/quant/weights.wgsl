@@ -1,0 +1,42 @@
+// Binds tensors and gives each the decoder of its format. For a tensor W, the format's file defines
+//   W_open(row: Place, unit: u32) -> W_Unit   loads a unit of 32 consecutive weights
+//   W_four0 … W_four7(W_Unit) -> vec4<f32>    decode four of them
+//   W_Unit.scale: vec2<f32>                   multiplies the first and the last 16
+// and W_row(row: u32) -> Place finds a row. Kernels with codebooks call `stage_codebooks` before a barrier.
+
+#macro declare(tensors, codebooks, staged, threads)
+#include "quant/fields.wgsl"
+
+// A tensor larger than a binding is cut into banks of whole rows.
+struct Place { bank: u32, byte: u32 }
+
+fn skip(at: Place, bytes: u32) -> Place { return Place(at.bank, at.byte + bytes); }
+
+#for book in codebooks
+var<storage, read> codebook_{{book.format}}: array<{{book.element}}>; // [{{book.entries}}]
+  #if staged
+var<workgroup> staged_{{book.format}}: array<{{book.element}}, {{book.entries}}>;
+  #endif
+fn entry_{{book.format}}(i: u32) -> {{book.element}} { return {{"staged" if staged else "codebook"}}_{{book.format}}[i]; }
+#endfor
+
+fn stage_codebooks(thread: u32) {
+#for book in codebooks if staged
+  #for first in range(0, book.entries, threads)
+    if {{first}} + thread < {{book.entries}} { staged_{{book.format}}[{{first}} + thread] = codebook_{{book.format}}[{{first}} + thread]; }
+  #endfor
+#endfor
+}
+
+#for tensor in tensors
+  #set W = tensor.name
+fn {{W}}_row(row: u32) -> Place {
+  #if tensor.banks == 1
+    return Place(0, row * {{tensor.row_bytes}});
+  #else
+    return Place(row / {{tensor.bank_rows}}, row % {{tensor.bank_rows}} * {{tensor.row_bytes}});
+  #endif
+}
+  #include "quant/" ~ tensor.format ~ ".wgsl"
+#endfor
+#endmacro
