@@ -24,7 +24,7 @@ impl Gpu {
         fastrand::Rng::with_seed(1).fill(&mut noise);
         for start in (0..size).step_by(noise.len()) {
             self.queue.write_buffer(&data, start as u64, &noise[..noise.len().min(size - start)]);
-            self.wait(self.queue.submit([]))?;
+            self.wait(self.submit(self.encoder().finish())?)?;
         }
         let pipeline = Library::built_in().compile(self, "device/read.wgsl", &json!({}), false)?;
         let group = pipeline.bind(self, |name| Some(if name == "data" { &data } else { &out }.as_entire_buffer_binding()))?;
@@ -37,7 +37,7 @@ impl Gpu {
             drop(pass);
             let commands = encoder.finish();
             let start = Instant::now();
-            self.wait(self.queue.submit([commands]))?;
+            self.wait(self.submit(commands)?)?;
             let time = start.elapsed();
             best = best.max((reads * size) as f64 / time.as_secs_f64());
             if time < ROUND { reads *= 2 } else { long_rounds += 1 }

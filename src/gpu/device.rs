@@ -184,6 +184,12 @@ impl Gpu {
         }
     }
 
+    pub(super) fn submit(&self, commands: wgpu::CommandBuffer) -> Result<wgpu::SubmissionIndex> {
+        let submission = self.queue.submit([commands]);
+        self.healthy()?;
+        submission.ok_or_else(|| Error::Device("it refused a submission".into()))
+    }
+
     /// Blocks until a submission is done.
     pub(super) fn wait(&self, submission: wgpu::SubmissionIndex) -> Result<()> {
         self.healthy()?;

@@ -163,7 +163,7 @@ impl GpuExecutor {
         // What comes before the pause keeps the GPU busy while the host waits for ids.
         let pause = program.plan.pause;
         if let Some(pause) = pause {
-            gpu.queue.submit([encode(0..pause).finish()]);
+            gpu.submit(encode(0..pause).finish())?;
         }
         let mut encoder = encode(pause.unwrap_or(0)..program.plan.launches.len());
         encoder.copy_buffer_to_buffer(&self.buffers.results, 0, &readback.buffer, 0, VALUES_AT as u64);
@@ -176,7 +176,7 @@ impl GpuExecutor {
             self.write_late_feeds(window)?;
         }
         let submitted = Instant::now();
-        let submission = gpu.queue.submit([commands]);
+        let submission = gpu.submit(commands)?;
         self.running.push_back(Running { submission, submitted, readback, serial: self.serial, run });
         Ok(())
     }

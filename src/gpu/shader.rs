@@ -111,11 +111,10 @@ pub fn validate(
     module: &naga::Module,
     flags: ValidationFlags,
 ) -> Result<ModuleInfo, Box<naga::WithSpan<naga::valid::ValidationError>>> {
-    Validator::new(flags, Capabilities::SUBGROUP | Capabilities::SHADER_FLOAT16_IN_FLOAT32)
+    Validator::new(flags, Capabilities::SUBGROUP)
         .subgroup_stages(naga::valid::ShaderStages::COMPUTE)
         .subgroup_operations(naga::valid::SubgroupOperationSet::all())
         .validate(module)
-        .map_err(Into::into)
 }
 
 impl Pipeline {

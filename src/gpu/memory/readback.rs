@@ -24,7 +24,7 @@ impl Readback {
         let mut readback = Self::new(gpu, source.size() as usize)?;
         encoder.copy_buffer_to_buffer(source, 0, &readback.buffer, 0, source.size());
         readback.map_after(&encoder);
-        readback.read(gpu, gpu.queue.submit([encoder.finish()]), bytemuck::pod_collect_to_vec)
+        readback.read(gpu, gpu.submit(encoder.finish())?, bytemuck::pod_collect_to_vec)
     }
 
     /// Maps the buffer once `encoder` has been submitted and has run.

@@ -95,7 +95,7 @@ impl States {
             let Some(old) = slot.replace(buffer.clone()) else { continue };
             let mut encoder = gpu.encoder();
             encoder.copy_buffer_to_buffer(&old, 0, &buffer, 0, old.size().min(buffer.size()));
-            let submission = gpu.queue.submit([encoder.finish()]);
+            let submission = gpu.submit(encoder.finish())?;
             // Outdated bind groups still hold it.
             old.destroy();
             doubled += old.size();

@@ -50,7 +50,7 @@ pub fn upload(gpu: &Gpu, pieces: &[Piece], progress: &mut dyn FnMut(Progress)) -
         }
         // A mapping that fails shows when the buffer is next written.
         encoder.map_buffer_on_submit(&staging, wgpu::MapMode::Write, .., drop);
-        in_flight.push_back((staging, gpu.queue.submit([encoder.finish()])));
+        in_flight.push_back((staging, gpu.submit(encoder.finish())?));
         progress(Progress { stage: Stage::Load, done, total });
     }
     in_flight.into_iter().try_for_each(|(_, submission)| gpu.wait(submission))
