@@ -28,7 +28,11 @@ fn input(builder: &mut Builder, width: usize) -> Value {
 
 fn linear(builder: &mut Builder, name: &'static str, x: Value, matrix: Matrix) -> Value {
     let out = builder.value(matrix.rows);
-    builder.push(Op::Project(Project { name, x, parts: vec![Projection { matrix, bias: None, finish: Finish::Scale(1.0), out }] }));
+    builder.push(Op::Project(Project {
+        name,
+        x,
+        parts: vec![Projection { matrix, bias: None, finish: Finish::Scale(1.0), out }],
+    }));
     out
 }
 

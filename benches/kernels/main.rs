@@ -96,10 +96,19 @@ fn time(gpu: &Gpu, bandwidth: f64, arguments: &Arguments, kind: Kind, label: &st
         window.want = Want::Nothing;
         executor.run(window)?;
     }
-    let baselines = arguments.ab.iter().map(|folder| (folder.clone(), Kernels::new(Some(folder.clone()), Tiles::default())));
-    let mut bench =
-        Bench { executor, graph, baselines: baselines.collect(), bandwidth, rounds: arguments.rounds.into(), depth: arguments.depth };
-    for tokens in arguments.tokens.iter().map(|&tokens| usize::from(tokens)).filter(|&tokens| kind != Kind::Shared || tokens > 1) {
+    let baselines =
+        arguments.ab.iter().map(|folder| (folder.clone(), Kernels::new(Some(folder.clone()), Tiles::default())));
+    let mut bench = Bench {
+        executor,
+        graph,
+        baselines: baselines.collect(),
+        bandwidth,
+        rounds: arguments.rounds.into(),
+        depth: arguments.depth,
+    };
+    for tokens in
+        arguments.tokens.iter().map(|&tokens| usize::from(tokens)).filter(|&tokens| kind != Kind::Shared || tokens > 1)
+    {
         if arguments.tiles {
             bench.tiles(label, tokens)?;
         } else {

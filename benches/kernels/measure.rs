@@ -59,7 +59,9 @@ impl Bench<'_> {
 
     /// Runs `action` on baseline `index`, or with `None` on the current kernels.
     fn with<T>(&mut self, index: Option<usize>, action: impl FnOnce(&mut Self) -> T) -> T {
-        let swap = |bench: &mut Self| index.map(|index| std::mem::swap(bench.executor.kernels(), &mut bench.baselines[index].1));
+        let swap = |bench: &mut Self| {
+            index.map(|index| std::mem::swap(bench.executor.kernels(), &mut bench.baselines[index].1))
+        };
         swap(self);
         let result = action(self);
         swap(self);
@@ -82,7 +84,8 @@ impl Bench<'_> {
         }
         let mut rounds: Vec<Vec<Round>> = sides.iter().map(|_| Vec::new()).collect();
         for round in 0..self.rounds {
-            let (window, other) = (self.window(tokens, shared, 2 * round + 1), self.window(tokens, shared, 2 * round + 2));
+            let (window, other) =
+                (self.window(tokens, shared, 2 * round + 1), self.window(tokens, shared, 2 * round + 2));
             for turn in 0..sides.len() {
                 let side = (turn + round) % sides.len();
                 rounds[side].push(self.with(sides[side], |bench| bench.round(&window, &other))?);
@@ -94,15 +97,24 @@ impl Bench<'_> {
             let differing = theirs.iter().zip(&outputs[0]).filter(|(a, b)| a != b).count();
             println!("  against {}: {differing} of {} buffers differ", folder.display(), theirs.len());
         }
-        let one_token = if shared { Some(self.round(&self.window(1, false, 0), &self.window(1, false, 0))?) } else { None };
+        let one_token =
+            if shared { Some(self.round(&self.window(1, false, 0), &self.window(1, false, 0))?) } else { None };
         for (name, stage) in &rounds[0][0] {
             let [_, seconds, _] = quartiles(rounds[0].iter().map(|round| round[name].seconds));
             let bytes = one_token.as_ref().and_then(|round| round.get(name)).map_or(stage.bytes, |stage| stage.bytes);
             print!("  {name:<16}{:>4} × {:>8.2} µs", stage.dispatches, 1e6 * seconds / stage.dispatches as f64);
             let rate = bytes as f64 / seconds;
-            print!("{:>21}", if bytes > 0 { format!("{:.0} GB/s {:>3.0} %", rate / 1e9, 100.0 * rate / self.bandwidth) } else { String::new() });
+            print!(
+                "{:>21}",
+                if bytes > 0 {
+                    format!("{:.0} GB/s {:>3.0} %", rate / 1e9, 100.0 * rate / self.bandwidth)
+                } else {
+                    String::new()
+                }
+            );
             for theirs in &rounds[1..] {
-                let [low, median, high] = quartiles(rounds[0].iter().zip(theirs).map(|(a, b)| a[name].seconds / b[name].seconds));
+                let [low, median, high] =
+                    quartiles(rounds[0].iter().zip(theirs).map(|(a, b)| a[name].seconds / b[name].seconds));
                 print!("  {median:.3} ±{:.3}", (high - low) / 2.0);
             }
             println!("  {}", stage.tiles.join("; "));
@@ -115,7 +127,8 @@ impl Bench<'_> {
         for (site, mut times) in self.executor.try_tiles(self.graph, tokens, |_, _, _| true)? {
             let (default, reference) = times[0];
             times.sort_by_key(|&(_, time)| time);
-            let listed: Vec<_> = times.iter().map(|(tile, time)| format!("{tile} = {:.2}", time.div_duration_f64(reference))).collect();
+            let listed: Vec<_> =
+                times.iter().map(|(tile, time)| format!("{tile} = {:.2}", time.div_duration_f64(reference))).collect();
             println!("{label}, {tokens} token(s), {site}: {reference:.1?} with {default}; {}", listed.join("; "));
         }
         Ok(())

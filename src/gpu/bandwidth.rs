@@ -27,7 +27,8 @@ impl Gpu {
             self.wait(self.submit(self.encoder().finish())?)?;
         }
         let pipeline = Library::built_in().compile(self, "device/read.wgsl", &json!({}), false)?;
-        let group = pipeline.bind(self, |name| Some(if name == "data" { &data } else { &out }.as_entire_buffer_binding()))?;
+        let group =
+            pipeline.bind(self, |name| Some(if name == "data" { &data } else { &out }.as_entire_buffer_binding()))?;
 
         let (mut reads, mut best, mut long_rounds) = (1, 0.0_f64, 0);
         while long_rounds < 3 {

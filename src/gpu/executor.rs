@@ -197,7 +197,8 @@ impl GpuExecutor {
             history.resize(token.position, 0);
             history.push(id);
         }
-        let feeds = self.inputs.late(window.tokens.iter().map(|token| &self.histories[token.sequence][..=token.position]));
+        let feeds =
+            self.inputs.late(window.tokens.iter().map(|token| &self.histories[token.sequence][..=token.position]));
         self.gpu.queue.write_buffer(&self.buffers.inputs, self.inputs.late_start as u64, bytemuck::cast_slice(&feeds));
         Ok(())
     }
@@ -218,7 +219,8 @@ impl GpuExecutor {
             program.check_guards(&self.gpu)?;
             self.buffers.states.check_guards(&self.gpu)?;
         }
-        self.samples = results.samples[..tokens_if(Want::Samples)].iter().map(|&id| (id != NOT_FINITE).then_some(id)).collect();
+        self.samples =
+            results.samples[..tokens_if(Want::Samples)].iter().map(|&id| (id != NOT_FINITE).then_some(id)).collect();
         Ok(Output { samples: self.samples.clone(), values })
     }
 }

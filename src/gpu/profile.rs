@@ -27,13 +27,21 @@ impl Profiler {
         Ok(Self::default())
     }
 
-    pub fn record(&mut self, gpu: &Gpu, encoder: &mut wgpu::CommandEncoder, program: &Program, launches: Range<usize>, run: Run) {
+    pub fn record(
+        &mut self,
+        gpu: &Gpu,
+        encoder: &mut wgpu::CommandEncoder,
+        program: &Program,
+        launches: Range<usize>,
+        run: Run,
+    ) {
         for index in launches {
             let launch = &program.plan.launches[index];
             let Some(work) = launch.work_in(run) else { continue };
             let query = 2 * self.launches.len();
             if query.is_multiple_of(QUERIES) {
-                let descriptor = wgpu::QuerySetDescriptor { label: None, ty: wgpu::QueryType::Timestamp, count: QUERIES as u32 };
+                let descriptor =
+                    wgpu::QuerySetDescriptor { label: None, ty: wgpu::QueryType::Timestamp, count: QUERIES as u32 };
                 self.sets.push(gpu.device.create_query_set(&descriptor));
             }
             let timestamp_writes = Some(wgpu::ComputePassTimestampWrites {
@@ -43,13 +51,15 @@ impl Profiler {
             });
             let mut pass = encoder.begin_compute_pass(&wgpu::ComputePassDescriptor { label: None, timestamp_writes });
             program.record(&mut pass, index..index + 1, run);
-            self.launches.push((Timing { name: launch.name, time: Duration::ZERO, bytes: work.bytes }, launch.site.clone()));
+            self.launches
+                .push((Timing { name: launch.name, time: Duration::ZERO, bytes: work.bytes }, launch.site.clone()));
         }
     }
 
     /// Call once the window has been submitted.
     pub fn finish(mut self, gpu: &Gpu) -> Result<Vec<(Timing, Option<Site>)>> {
-        let resolved = gpu.buffer("timestamps", 8 * QUERIES, wgpu::BufferUsages::QUERY_RESOLVE | wgpu::BufferUsages::COPY_SRC)?;
+        let resolved =
+            gpu.buffer("timestamps", 8 * QUERIES, wgpu::BufferUsages::QUERY_RESOLVE | wgpu::BufferUsages::COPY_SRC)?;
         let period = f64::from(gpu.queue.get_timestamp_period()) * 1e-9;
         for (set, launches) in self.sets.iter().zip(self.launches.chunks_mut(QUERIES / 2)) {
             let mut encoder = gpu.encoder();

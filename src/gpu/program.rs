@@ -31,7 +31,12 @@ pub struct Pipelines {
 
 impl Pipelines {
     /// Compiles, on all cores, the variants that are new.
-    pub fn compile<'a>(&mut self, gpu: &Gpu, variants: impl Iterator<Item = (&'a String, &'a Launch)>, checked: bool) -> Result<()> {
+    pub fn compile<'a>(
+        &mut self,
+        gpu: &Gpu,
+        variants: impl Iterator<Item = (&'a String, &'a Launch)>,
+        checked: bool,
+    ) -> Result<()> {
         let missing: HashMap<_, _> = variants.filter(|(variant, _)| !self.by_variant.contains_key(*variant)).collect();
         let compile = |(variant, launch): (&String, &Launch)| {
             Ok((variant.clone(), Arc::new(self.library.compile(gpu, launch.kernel, &launch.parameters, checked)?)))
@@ -94,7 +99,14 @@ impl Kernels {
     }
 
     /// Returns the program for a run, with every launch that it needs compiled and bound.
-    pub(super) fn prepare(&mut self, gpu: &Gpu, graph: &Graph, buffers: &Buffers, run: Run, guarded: bool) -> Result<&Program> {
+    pub(super) fn prepare(
+        &mut self,
+        gpu: &Gpu,
+        graph: &Graph,
+        buffers: &Buffers,
+        run: Run,
+        guarded: bool,
+    ) -> Result<&Program> {
         let capacity = capacity(run.extent.tokens);
         if !self.programs.contains_key(&capacity) {
             self.install(gpu, launch::plan(graph, gpu.target, &self.tiles, capacity)?, capacity, guarded)?;
@@ -103,7 +115,8 @@ impl Kernels {
         if std::mem::replace(&mut program.generation, buffers.states.generation) != buffers.states.generation {
             program.bound.fill(None);
         }
-        let unbound = |index: &usize| program.bound[*index].is_none() && program.plan.launches[*index].work_in(run).is_some();
+        let unbound =
+            |index: &usize| program.bound[*index].is_none() && program.plan.launches[*index].work_in(run).is_some();
         let unbound: Vec<_> = (0..program.bound.len()).filter(unbound).collect();
         if unbound.is_empty() {
             return Ok(program);
@@ -126,7 +139,8 @@ impl Kernels {
 
     /// Guarded, every scratch resource has a buffer of its own, so that its end can be watched.
     pub(super) fn install(&mut self, gpu: &Gpu, plan: Plan, capacity: usize, guarded: bool) -> Result<()> {
-        let (homes, sizes) = if guarded { ((0..plan.scratch.len()).collect(), plan.scratch.clone()) } else { plan.pack_scratch() };
+        let (homes, sizes) =
+            if guarded { ((0..plan.scratch.len()).collect(), plan.scratch.clone()) } else { plan.pack_scratch() };
         let program = Program {
             bound: vec![None; plan.launches.len()],
             generation: 0,

@@ -62,7 +62,8 @@ impl Library {
         let failed = |cause: String| Error::Device(format!("kernel {kernel}: {cause}"));
         let rendered = self.0.get_template(kernel).and_then(|template| template.render(Serde(parameters)));
         let source = rendered.map_err(|error| failed(format!("{error:#}")))?;
-        let mut module = naga::front::wgsl::parse_str(&source).map_err(|error| failed(error.emit_to_string(&source)))?;
+        let mut module =
+            naga::front::wgsl::parse_str(&source).map_err(|error| failed(error.emit_to_string(&source)))?;
         validate(&module, ValidationFlags::all() - ValidationFlags::BINDINGS)
             .map_err(|error| failed(error.emit_to_string(&source)))?;
         naga::compact::compact(&mut module, naga::compact::KeepUnused::No);
@@ -118,13 +119,21 @@ pub fn validate(
 }
 
 impl Pipeline {
-    pub fn bind<'a>(&self, gpu: &Gpu, find: impl Fn(&str) -> Option<wgpu::BufferBinding<'a>>) -> Result<wgpu::BindGroup> {
+    pub fn bind<'a>(
+        &self,
+        gpu: &Gpu,
+        find: impl Fn(&str) -> Option<wgpu::BufferBinding<'a>>,
+    ) -> Result<wgpu::BindGroup> {
         let entry = |(binding, name): (u32, &String)| {
             let buffer = find(name).ok_or_else(|| Error::Device(format!("no buffer for the binding {name}")))?;
             Ok(wgpu::BindGroupEntry { binding, resource: wgpu::BindingResource::Buffer(buffer) })
         };
         let entries = (0..).zip(&self.bindings).map(entry).collect::<Result<Vec<_>>>()?;
-        Ok(gpu.device.create_bind_group(&wgpu::BindGroupDescriptor { label: None, layout: &self.layout, entries: &entries }))
+        Ok(gpu.device.create_bind_group(&wgpu::BindGroupDescriptor {
+            label: None,
+            layout: &self.layout,
+            entries: &entries,
+        }))
     }
 
     pub fn dispatch(&self, pass: &mut wgpu::ComputePass, group: &wgpu::BindGroup, [x, y, z]: [usize; 3]) {

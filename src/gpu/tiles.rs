@@ -80,7 +80,8 @@ impl Tiles {
     pub(super) fn get(&self, class: Class, site: &Site, capacity: usize) -> Tile {
         let chosen = self.0.get(&site.to_string());
         let lanes = chosen.and_then(|tiles| tiles.values().next()).map(|tile| tile.lanes);
-        let lanes = lanes.filter(|lanes| site.lane_counts().contains(lanes)).unwrap_or_else(|| site.default_lanes(class));
+        let lanes =
+            lanes.filter(|lanes| site.lane_counts().contains(lanes)).unwrap_or_else(|| site.default_lanes(class));
         let tile = chosen.and_then(|tiles| tiles.get(&capacity)).copied();
         tile.filter(|tile| tile.lanes == lanes && site.candidates(capacity).contains(tile))
             .unwrap_or_else(|| site.default_tile(class, lanes, capacity))
@@ -99,7 +100,9 @@ impl Site {
     /// Lane counts that keep most lanes busy.
     fn lane_counts(&self) -> Vec<usize> {
         let most = if self.stage == Stage::Dense { 512 / self.streams } else { 32 };
-        let busy = |&lanes: &usize| lanes == 4 || (lanes <= most && 5 * self.units() >= 3 * self.units().next_multiple_of(lanes));
+        let busy = |&lanes: &usize| {
+            lanes == 4 || (lanes <= most && 5 * self.units() >= 3 * self.units().next_multiple_of(lanes))
+        };
         [4, 8, 16, 32, 64, 128, 256].into_iter().filter(busy).collect()
     }
 
@@ -114,8 +117,13 @@ impl Site {
         for lanes in self.lane_counts() {
             for &(fused, group) in &modes {
                 let thread_counts = if fused && self.stage == Stage::Down { [32, 64] } else { [128, 256] };
-                for threads in thread_counts.into_iter().filter(|threads| !fused || *threads > 64 || threads * self.experts <= 1024) {
-                    for rows in [1, 2, 4].into_iter().filter(|&rows| rows == 1 || rows * group * self.matrices <= MOST_SUMS) {
+                for threads in thread_counts
+                    .into_iter()
+                    .filter(|threads| !fused || *threads > 64 || threads * self.experts <= 1024)
+                {
+                    for rows in
+                        [1, 2, 4].into_iter().filter(|&rows| rows == 1 || rows * group * self.matrices <= MOST_SUMS)
+                    {
                         for staged in [false, true].into_iter().filter(|&staged| !staged || self.has_codebook()) {
                             tiles.push(Tile { lanes, rows, threads, group, fused, staged });
                         }
@@ -135,7 +143,11 @@ impl Site {
         };
         let usual = match (class, self.stage) {
             (Class::Apple, Stage::Down) => 8,
-            (Class::Apple, Stage::GateUp) if self.formats.iter().any(|f| matches!(f, Format::IQ2_XS | Format::IQ3_S)) => 16,
+            (Class::Apple, Stage::GateUp)
+                if self.formats.iter().any(|f| matches!(f, Format::IQ2_XS | Format::IQ3_S)) =>
+            {
+                16
+            }
             (Class::Apple, _) => 32,
             (Class::Wide, Stage::Down) => 8,
             (Class::Wide, _) => 16,

@@ -87,10 +87,17 @@ pub fn tune(gpu: &Gpu, graph: Arc<Graph>, cache: &Path, progress: &mut dyn FnMut
                 site.stage == stage && (capacity == 1 || tile.lanes == current.lanes)
             })?;
             for (site, times) in trials {
-                let fastest = times.iter().min_by_key(|(_, time)| *time).filter(|(_, time)| *time < times[0].1.mul_f64(MARGIN));
+                let fastest =
+                    times.iter().min_by_key(|(_, time)| *time).filter(|(_, time)| *time < times[0].1.mul_f64(MARGIN));
                 let &(tile, after) = fastest.unwrap_or(&times[0]);
                 chosen.set(&site, capacity, tile);
-                report.push(Tuned { site: site.to_string(), tokens: capacity, tile: tile.to_string(), before: defaults[&site], after });
+                report.push(Tuned {
+                    site: site.to_string(),
+                    tokens: capacity,
+                    tile: tile.to_string(),
+                    before: defaults[&site],
+                    after,
+                });
             }
         }
         progress(Progress { stage: crate::Stage::Tune, done: done + 1, total: CAPACITIES.len() as u64 });
@@ -116,7 +123,10 @@ impl GpuExecutor {
             tiles.retain(|tile| wanted(&site, &current, tile));
             if !tiles.is_empty() {
                 let others = tiles.into_iter().filter(|&tile| tile != current);
-                trials.insert(site, std::iter::once(current).chain(others).map(|tile| (tile, Duration::ZERO)).collect::<Vec<_>>());
+                trials.insert(
+                    site,
+                    std::iter::once(current).chain(others).map(|tile| (tile, Duration::ZERO)).collect::<Vec<_>>(),
+                );
             }
         }
         let rounds: Vec<_> = (0..trials.values().map(Vec::len).max().unwrap_or(0))
@@ -167,7 +177,8 @@ pub fn random_window(graph: &Graph, tokens: usize, seed: u64) -> Window {
             _ => {}
         }
     }
-    let token = |position| Token { id: Id::Known(rng.u32(..vocabulary)), sequence: 0, position, sampling: Sampling::GREEDY };
+    let token =
+        |position| Token { id: Id::Known(rng.u32(..vocabulary)), sequence: 0, position, sampling: Sampling::GREEDY };
     let tokens: Vec<_> = (0..tokens).map(token).collect();
     let input = (0..tokens.len() * input_width).map(|_| 3.4 * (rng.f32() - 0.5)).collect();
     Window { tokens, want: Want::Values, input }

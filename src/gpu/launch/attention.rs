@@ -75,7 +75,8 @@ impl Planner<'_> {
         // Heads go apart while that fills the device better, and together once the cache's bytes matter more.
         // Each head's arithmetic is the same either way.
         let most = (1..=MOST_TOGETHER).rfind(|&count| (heads / key_heads).is_multiple_of(count)).unwrap_or(1);
-        let chosen = move |extent: Extent| if heads * splits_used(extent) * extent.tokens <= to_fill { 1 } else { most };
+        let chosen =
+            move |extent: Extent| if heads * splits_used(extent) * extent.tokens <= to_fill { 1 } else { most };
         let can_fill = heads * splits * self.capacity > to_fill;
         let entry_bytes = 2 * (op.k.width + op.v.width);
         for together in std::iter::once(1).chain((most > 1 && can_fill).then_some(most)) {
@@ -92,7 +93,11 @@ impl Planner<'_> {
                 parameters[name] = value;
             }
             self.launch("attention", "attention/attend.wgsl", parameters, bindings.clone(), move |extent| Work {
-                grid: [if chosen(extent) == together { heads / together } else { 0 }, splits_used(extent), extent.tokens],
+                grid: [
+                    if chosen(extent) == together { heads / together } else { 0 },
+                    splits_used(extent),
+                    extent.tokens,
+                ],
                 bytes: entry_bytes * entries(extent),
             });
         }

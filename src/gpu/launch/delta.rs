@@ -32,7 +32,10 @@ impl Planner<'_> {
             "states" => self.state("recurrent state", bytes, Per::Sequence),
             "out" => out,
         ];
-        self.launch("delta", "delta/delta.wgsl", parameters, bindings, move |extent| Work { grid: [heads, extent.tokens, 1], bytes });
+        self.launch("delta", "delta/delta.wgsl", parameters, bindings, move |extent| Work {
+            grid: [heads, extent.tokens, 1],
+            bytes,
+        });
         Ok(())
     }
 }

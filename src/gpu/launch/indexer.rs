@@ -18,7 +18,12 @@ impl Planner<'_> {
         });
         let block_keys = self.state("block keys", 2 * size * PAGE / block, Per::Page);
         // Scratch that grows with the cache. All layers share it.
-        let scores = Resource::State(State { op: 0, name: "block scores", bytes: 4 * MAX_WINDOW * PAGE / block, per: Per::Page });
+        let scores = Resource::State(State {
+            op: 0,
+            name: "block scores",
+            bytes: 4 * MAX_WINDOW * PAGE / block,
+            per: Per::Page,
+        });
         let selection = self.scratch(blocks);
 
         let bindings = bindings![

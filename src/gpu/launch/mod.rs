@@ -127,7 +127,9 @@ impl<'a> Planner<'a> {
         work: impl Fn(Extent) -> Work + Send + Sync + 'static,
     ) -> &mut Launch {
         parameters["subgroup"] = self.target.subgroup.into();
-        bindings.extend(bindings!["window" => Resource::Input(HEADER), "pages" => Resource::Pages, "results" => Resource::Results]);
+        bindings.extend(
+            bindings!["window" => Resource::Input(HEADER), "pages" => Resource::Pages, "results" => Resource::Results],
+        );
         let launch = Launch { name, kernel, parameters, bindings, phase: self.phase, work: Box::new(work), site: None };
         self.launches.push_mut(launch)
     }

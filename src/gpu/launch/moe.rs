@@ -31,7 +31,11 @@ impl Planner<'_> {
         down.parameters["group_size"] = group_size.into();
 
         let routing = Routing { scores: self.read(op.scores)?, experts, top_k, residency: None };
-        let groups = if gate_up.tile.fused { self.groups(top_k) } else { self.route(&routing, group_size, Some(gate_up.site.clone())) };
+        let groups = if gate_up.tile.fused {
+            self.groups(top_k)
+        } else {
+            self.route(&routing, group_size, Some(gate_up.site.clone()))
+        };
         let width = op.down.matrix.columns();
         let hidden = self.scratch(top_k * width);
 
@@ -92,7 +96,8 @@ impl Planner<'_> {
         });
 
         let shared_groups = if shared.is_some() && !fused { self.capacity / group_size } else { 0 };
-        let mut parameters = json!({ "tokens": self.capacity, "top_k": top_k, "width": width, "shared_groups": shared_groups });
+        let mut parameters =
+            json!({ "tokens": self.capacity, "top_k": top_k, "width": width, "shared_groups": shared_groups });
         let mut inputs = bindings!["hidden" => hidden, "shared_hidden" => shared_hidden.map(|stored| stored.resource)];
         let site = down.declare(self, &mut parameters, &mut inputs);
         let expert_bytes = width * op.down.matrix.row_bytes();
@@ -110,7 +115,8 @@ impl Planner<'_> {
         } else {
             inputs.extend(bindings!["groups" => groups, "products" => products]);
             self.launch("down", "moe/down.wgsl", parameters, inputs, work).site = Some(site.clone());
-            self.launch("combine", "moe/combine.wgsl", combine, bindings, per_token(width.div_ceil(COMBINE_THREADS))).site = Some(site);
+            self.launch("combine", "moe/combine.wgsl", combine, bindings, per_token(width.div_ceil(COMBINE_THREADS)))
+                .site = Some(site);
         }
         Ok(())
     }

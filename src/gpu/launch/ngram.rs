@@ -23,7 +23,13 @@ impl Planner<'_> {
             "convolution" => Resource::from(&op.convolution),
             "history" => self.state("n-gram history", 4 * ring * op.out.width, Per::Sequence),
         ]);
-        self.launch("ngram mix", "linear/ngram_mix.wgsl", parameters, bindings, per_token(op.out.width / op.value.width));
+        self.launch(
+            "ngram mix",
+            "linear/ngram_mix.wgsl",
+            parameters,
+            bindings,
+            per_token(op.out.width / op.value.width),
+        );
         Ok(())
     }
 }

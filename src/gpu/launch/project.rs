@@ -51,7 +51,8 @@ impl Planner<'_> {
             "tokens": self.capacity, "x": input, "tile": tile, "teams": teams, "jobs": jobs, "grid_width": grid[0],
         });
         tensors.declare(self.target, &mut parameters, &mut bindings);
-        self.launch(op.name, "linear/project.wgsl", parameters, bindings, move |_| Work { grid, bytes }).site = Some(site);
+        self.launch(op.name, "linear/project.wgsl", parameters, bindings, move |_| Work { grid, bytes }).site =
+            Some(site);
         if let Some(norm) = self.operands.get_mut(&op.x).and_then(|x| x.norm.as_mut()) {
             norm.published = true;
         }
@@ -69,7 +70,9 @@ impl Planner<'_> {
             Finish::Mix { normed } => {
                 let stored = self.operand(*normed)?;
                 let norm = stored.norm.filter(|norm| norm.published).ok_or_else(|| unreadable(*normed))?;
-                bindings.extend(bindings![format!("{name}_normed") => stored.resource, format!("{name}_scales") => norm.scales]);
+                bindings.extend(
+                    bindings![format!("{name}_normed") => stored.resource, format!("{name}_scales") => norm.scales],
+                );
                 job["normed"] = layout(normed.width, true);
                 ("mix", None)
             }
@@ -103,7 +106,10 @@ fn matrices(part: &Projection) -> Vec<Matrix> {
         Finish::SwiGlu { up } => vec![whole.clone(), up.clone()],
         Finish::Mix { .. } => {
             let rows = part.out.width;
-            (0..whole.rows).step_by(rows).map(|row| Matrix { first: whole.tensor_row(row), rows, ..whole.clone() }).collect()
+            (0..whole.rows)
+                .step_by(rows)
+                .map(|row| Matrix { first: whole.tensor_row(row), rows, ..whole.clone() })
+                .collect()
         }
         _ => vec![whole.clone()],
     }

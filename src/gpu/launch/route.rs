@@ -50,7 +50,8 @@ impl Planner<'_> {
         // A subgroup per token, and at least one of the widest that exists.
         parameters["threads"] = (32 * self.capacity).max(128).into();
         bindings.push(("groups".into(), groups.clone()));
-        self.launch("route", "moe/route.wgsl", parameters, bindings, |_| Work { grid: [1, 1, 1], bytes: 0 }).site = site;
+        self.launch("route", "moe/route.wgsl", parameters, bindings, |_| Work { grid: [1, 1, 1], bytes: 0 }).site =
+            site;
         groups
     }
 }

@@ -15,7 +15,10 @@ impl Planner<'_> {
         let bindings = bindings!["logits" => Resource::Scratch(logits), "blocks" => self.scratch(blocks * BLOCK_WORDS)];
         self.phase = Phase::Sample;
         self.launch("sample scan", "sample/scan.wgsl", parameters.clone(), bindings.clone(), per_token(blocks));
-        self.launch("sample pick", "sample/pick.wgsl", parameters, bindings, |extent| Work { grid: [extent.tokens, 1, 1], bytes: 0 });
+        self.launch("sample pick", "sample/pick.wgsl", parameters, bindings, |extent| Work {
+            grid: [extent.tokens, 1, 1],
+            bytes: 0,
+        });
         self.phase = Phase::Stamp;
         self.launch("stamp", "device/stamp.wgsl", json!({}), Vec::new(), |_| Work { grid: [1, 1, 1], bytes: 0 });
     }

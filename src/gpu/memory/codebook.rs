@@ -17,7 +17,8 @@ pub fn table(format: Format) -> Option<Table> {
             ("f32", 4, values.iter().flat_map(|level| f32::from(level.cast_signed()).to_le_bytes()).collect())
         }
         Format::IQ1_S | Format::IQ1_M => {
-            let nibbles = |entry: &[u8; 8]| [0, 1, 2, 3].map(|i| entry[i].wrapping_add(1) | entry[i + 4].wrapping_add(1) << 4);
+            let nibbles =
+                |entry: &[u8; 8]| [0, 1, 2, 3].map(|i| entry[i].wrapping_add(1) | entry[i + 4].wrapping_add(1) << 4);
             ("u32", 4, values.as_chunks().0.iter().flat_map(nibbles).collect())
         }
         Format::IQ3_S | Format::IQ3_XXS => ("u32", 4, values.to_vec()),

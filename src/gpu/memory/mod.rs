@@ -39,7 +39,13 @@ pub struct Buffers {
 }
 
 impl Buffers {
-    pub fn new(gpu: &Gpu, plan: &Plan, inputs: &Inputs, guarded: bool, progress: &mut dyn FnMut(Progress)) -> Result<Self> {
+    pub fn new(
+        gpu: &Gpu,
+        plan: &Plan,
+        inputs: &Inputs,
+        guarded: bool,
+        progress: &mut dyn FnMut(Progress),
+    ) -> Result<Self> {
         use wgpu::BufferUsages as Usage;
         Ok(Self {
             fixed: FixedBuffers::upload(gpu, plan, guarded, progress)?,

@@ -35,7 +35,12 @@ impl Readback {
     }
 
     /// Waits for that submission. Afterwards the buffer can be used again.
-    pub fn read<T>(&mut self, gpu: &Gpu, submission: wgpu::SubmissionIndex, parse: impl FnOnce(&[u8]) -> T) -> Result<T> {
+    pub fn read<T>(
+        &mut self,
+        gpu: &Gpu,
+        submission: wgpu::SubmissionIndex,
+        parse: impl FnOnce(&[u8]) -> T,
+    ) -> Result<T> {
         let failed = |cause: &dyn std::fmt::Display| Error::Device(format!("a result could not be read: {cause}"));
         gpu.wait(submission)?;
         // Another thread that polls the device may be the one to run the callback.

@@ -38,14 +38,22 @@ pub fn upload(gpu: &Gpu, pieces: &[Piece], progress: &mut dyn FnMut(Progress)) -
         let full = in_flight.len() == STAGING_BUFFERS;
         let staging = match in_flight.pop_front_if(|_| full) {
             Some((staging, submission)) => gpu.wait(submission).map(|()| staging)?,
-            None => gpu.buffer("staging", size as usize, wgpu::BufferUsages::MAP_WRITE | wgpu::BufferUsages::COPY_SRC)?,
+            None => {
+                gpu.buffer("staging", size as usize, wgpu::BufferUsages::MAP_WRITE | wgpu::BufferUsages::COPY_SRC)?
+            }
         };
         batch.par_iter().try_for_each(|slice| slice.stage(&staging))?;
         staging.unmap();
 
         let mut encoder = gpu.encoder();
         for Slice { piece, range, staged } in batch {
-            encoder.copy_buffer_to_buffer(&staging, staged.start, &piece.buffer, range.start as u64, staged.end - staged.start);
+            encoder.copy_buffer_to_buffer(
+                &staging,
+                staged.start,
+                &piece.buffer,
+                range.start as u64,
+                staged.end - staged.start,
+            );
             done += range.len() as u64;
         }
         // A mapping that fails shows when the buffer is next written.

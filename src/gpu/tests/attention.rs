@@ -21,7 +21,8 @@ pub struct Layer {
     pub sees: Sees,
 }
 
-pub const PLAIN: Layer = Layer { heads: 4, key_heads: 2, size: 64, rotated: 64, pairing: Pairing::Adjacent, extras: false, sees: Sees::All };
+pub const PLAIN: Layer =
+    Layer { heads: 4, key_heads: 2, size: 64, rotated: 64, pairing: Pairing::Adjacent, extras: false, sees: Sees::All };
 
 impl Layer {
     /// The indexer's queries, if any, come first in each token's input.
@@ -73,8 +74,10 @@ impl Layer {
 #[test]
 fn head_shapes_match() {
     PLAIN.check(20, &[&[1], &[8, 3]]);
-    Layer { heads: 12, key_heads: 1, size: 256, pairing: Pairing::Halves, extras: true, ..PLAIN }.check(20, &[&[1], &[7]]);
-    Layer { heads: 3, key_heads: 3, size: 40, rotated: 8, pairing: Pairing::Halves, extras: true, ..PLAIN }.check(20, &[&[5]]);
+    Layer { heads: 12, key_heads: 1, size: 256, pairing: Pairing::Halves, extras: true, ..PLAIN }
+        .check(20, &[&[1], &[7]]);
+    Layer { heads: 3, key_heads: 3, size: 40, rotated: 8, pairing: Pairing::Halves, extras: true, ..PLAIN }
+        .check(20, &[&[5]]);
 }
 
 /// Past a chunk, the first pool of pages, and the last split, with heads apart and together.
@@ -100,7 +103,8 @@ fn a_sliding_window_matches() {
 #[test]
 fn selected_blocks_match() {
     for (blocks, tokens) in [(3, 60), (70, 320)] {
-        Layer { sees: Sees::Blocks(blocks), rotated: 16, pairing: Pairing::Halves, ..PLAIN }.check(tokens, &[&[8], &[1, 7]]);
+        Layer { sees: Sees::Blocks(blocks), rotated: 16, pairing: Pairing::Halves, ..PLAIN }
+            .check(tokens, &[&[8], &[1, 7]]);
     }
 }
 

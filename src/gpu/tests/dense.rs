@@ -36,7 +36,13 @@ fn every_tile_with_the_same_lanes_gives_the_same_bits() {
             let mut results = Vec::new();
             for (rows, threads, staged) in [(1, 128, false), (4, 256, true)] {
                 retile(&mut executor, |_, tile, _| Tile { lanes, rows, threads, staged, ..tile });
-                results.push(script.check_executor(&format!("{lanes} lanes"), &mut executor, &expected, &[&[1], &[2]], TOLERANCE));
+                results.push(script.check_executor(
+                    &format!("{lanes} lanes"),
+                    &mut executor,
+                    &expected,
+                    &[&[1], &[2]],
+                    TOLERANCE,
+                ));
             }
             assert_same_bits("tiles", &results[0], &results[1]);
         }

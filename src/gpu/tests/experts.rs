@@ -102,7 +102,12 @@ fn every_format_matches_for_every_window_routing_and_two_tiles() {
 
 #[test]
 fn fusing_and_grouping_change_no_bit() {
-    let mixed = Layer { formats: [Format::IQ2_S, Format::Q4_K, Format::Q2_0], hidden: 320, shared: true, ..Layer::plain(Format::F32) };
+    let mixed = Layer {
+        formats: [Format::IQ2_S, Format::Q4_K, Format::Q2_0],
+        hidden: 320,
+        shared: true,
+        ..Layer::plain(Format::F32)
+    };
     let biased = Layer { width: 160, hidden: 96, top_k: EXPERTS, extras: true, ..Layer::plain(Format::MXFP4) };
     for graph in [mixed.graph(), biased.graph()] {
         let script = Layer::script(&graph);

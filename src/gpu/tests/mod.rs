@@ -21,7 +21,8 @@ use crate::graph::*;
 use crate::quant::Format;
 
 static GPUS: LazyLock<Vec<Gpu>> = LazyLock::new(|| {
-    let open = |adapter: &wgpu::Adapter| Gpu::on(adapter).unwrap_or_else(|why| panic!("{} {why}", adapter.get_info().name));
+    let open =
+        |adapter: &wgpu::Adapter| Gpu::on(adapter).unwrap_or_else(|why| panic!("{} {why}", adapter.get_info().name));
     let gpus: Vec<_> = device::adapters().iter().map(open).collect();
     assert!(!gpus.is_empty(), "these tests need a GPU or a software adapter; scripts/test installs one");
     gpus
@@ -155,7 +156,14 @@ impl Script {
         }
     }
 
-    fn check_executor(&self, label: &str, executor: &mut GpuExecutor, expected: &[f32], schedules: &[&[usize]], tolerance: f64) -> Vec<f32> {
+    fn check_executor(
+        &self,
+        label: &str,
+        executor: &mut GpuExecutor,
+        expected: &[f32],
+        schedules: &[&[usize]],
+        tolerance: f64,
+    ) -> Vec<f32> {
         let first = self.run(executor, schedules[0]);
         assert_close(label, &first, expected, expected.len() / self.tokens.len(), tolerance);
         for sizes in &schedules[1..] {
@@ -175,7 +183,11 @@ fn assert_close(label: &str, got: &[f32], expected: &[f32], width: usize, tolera
     for (row, (got, expected)) in got.chunks(width).zip(expected.chunks(width)).enumerate() {
         let error: f64 = got.iter().zip(expected).map(|(&a, &b)| (f64::from(a) - f64::from(b)).powi(2)).sum();
         let length: f64 = expected.iter().map(|&b| f64::from(b).powi(2)).sum();
-        assert!(length > 0.0 && (error / length).sqrt() <= tolerance, "{label}: row {row} is off by {:e}", (error / length).sqrt());
+        assert!(
+            length > 0.0 && (error / length).sqrt() <= tolerance,
+            "{label}: row {row} is off by {:e}",
+            (error / length).sqrt()
+        );
     }
 }
 

@@ -32,7 +32,11 @@ fn sequences_that_share_windows_get_the_bits_they_get_alone() {
             let alone = scripts.each_ref().map(|script| script.run(&mut executor, &[8]));
             executor.release(0);
             for start in (0..24).step_by(4) {
-                let part = |index: usize| scripts[index].tokens[start..][..4].iter().map(move |&token| Token { sequence: 2 * index + 1, ..token });
+                let part = |index: usize| {
+                    scripts[index].tokens[start..][..4]
+                        .iter()
+                        .map(move |&token| Token { sequence: 2 * index + 1, ..token })
+                };
                 let window = Window { tokens: part(0).chain(part(1)).collect(), want: Want::Values, input: Vec::new() };
                 let expected = alone.each_ref().map(|values| &values[start * width..][..4 * width]).concat();
                 assert_same_bits(name, &executor.run(window).unwrap().values, &expected);
@@ -45,7 +49,11 @@ fn sequences_that_share_windows_get_the_bits_they_get_alone() {
 fn running_ahead_on_sampled_ids_changes_nothing() {
     let graph = graph("qwen4exp");
     let sampling = Sampling { temperature: 1.0, seed: 3, ..Sampling::GREEDY };
-    let window = |id, position| Window { tokens: vec![Token { id, sequence: 0, position, sampling }], want: Want::Samples, input: Vec::new() };
+    let window = |id, position| Window {
+        tokens: vec![Token { id, sequence: 0, position, sampling }],
+        want: Want::Samples,
+        input: Vec::new(),
+    };
     for gpu in GPUS.iter() {
         let mut executor = plain(gpu, &graph);
         let mut ids = vec![5];

@@ -40,7 +40,9 @@ fn check(experts: usize, top_k: usize, bonus: Option<f32>, windows: &[Vec<f32>])
         let plan = |capacity: usize| {
             let tiles = Tiles::default();
             let mut planner = Planner::new(&graph, gpu.target, &tiles, capacity);
-            let Resource::Scratch(groups) = planner.route(&routing, GROUP_SIZE.min(capacity), None) else { unreachable!() };
+            let Resource::Scratch(groups) = planner.route(&routing, GROUP_SIZE.min(capacity), None) else {
+                unreachable!()
+            };
             planner.sample(groups, output.width);
             planner.finish(groups)
         };
@@ -57,7 +59,8 @@ fn check(experts: usize, top_k: usize, bonus: Option<f32>, windows: &[Vec<f32>])
                 let scores: Vec<_> = scores.iter().map(|&score| f64::from(score)).collect();
                 let expected = cpu::route(&scores, top_k, bonus.map(|bonus| (&resident[..], f64::from(bonus))));
                 for (group, &(expert, weight)) in groups.iter().zip(&expected) {
-                    let same_weight = (f64::from(group.weight) - weight).abs() < 1e-6 || (weight.is_nan() && group.weight.is_nan());
+                    let same_weight =
+                        (f64::from(group.weight) - weight).abs() < 1e-6 || (weight.is_nan() && group.weight.is_nan());
                     assert!(group.expert as usize == expert && same_weight, "{groups:?} for {expected:?}");
                     assert_eq!(group.slot, if bonus.is_some() { slot(expert) } else { group.expert });
                 }
@@ -72,7 +75,9 @@ fn assert_grouped(groups: &[Group]) {
     let mut seen = Vec::new();
     for group in groups {
         let members = &group.members[..group.count as usize];
-        assert!(members.len() <= GROUP_SIZE && members.iter().all(|&pair| groups[usize::from(pair)].expert == group.expert));
+        assert!(
+            members.len() <= GROUP_SIZE && members.iter().all(|&pair| groups[usize::from(pair)].expert == group.expert)
+        );
         seen.extend_from_slice(members);
         let same = || groups.iter().filter(|other| other.expert == group.expert);
         assert_eq!(same().filter(|other| other.count > 0).count(), same().count().div_ceil(GROUP_SIZE));

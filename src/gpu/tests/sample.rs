@@ -35,7 +35,8 @@ fn check(vocabulary: usize, rounds: u64, change: impl Fn(&mut [f32])) {
                 token.sampling = Sampling { temperature, top_k, top_p, min_p, seed: round << 30 };
             }
             let rows = script.input.chunks(vocabulary + UNIT).zip(&script.tokens);
-            let expected: Vec<_> = rows.map(|(row, token)| cpu::sample(&row[..vocabulary], &token.sampling, token.position)).collect();
+            let expected: Vec<_> =
+                rows.map(|(row, token)| cpu::sample(&row[..vocabulary], &token.sampling, token.position)).collect();
             let window = Window { tokens: script.tokens, want: Want::Samples, input: script.input };
             assert_eq!(executor.run(window).unwrap().samples, expected, "round {round}");
         }

@@ -7,11 +7,11 @@ use naga::valid::ValidationFlags;
 use rayon::prelude::*;
 
 use super::*;
+use crate::gpu::inputs;
 use crate::gpu::launch;
 use crate::gpu::plan::Target;
 use crate::gpu::shader::{Library, Shader, validate};
 use crate::gpu::tiles::Class;
-use crate::gpu::inputs;
 use crate::models::fixtures;
 
 const APPLE: Target = Target { class: Class::Apple, subgroup: 32, binding_limit: 1 << 31 };
@@ -19,9 +19,13 @@ const APPLE: Target = Target { class: Class::Apple, subgroup: 32, binding_limit:
 fn translate(name: &str, Shader { module, bindings }: &Shader) -> String {
     let info = validate(module, ValidationFlags::all()).unwrap();
     let workgroup = module.global_variables.iter().filter(|(_, global)| global.space == naga::AddressSpace::WorkGroup);
-    let memory: u32 = workgroup.map(|(_, global)| module.types[global.ty].inner.size(module.to_ctx()).next_multiple_of(16)).sum();
+    let memory: u32 =
+        workgroup.map(|(_, global)| module.types[global.ty].inner.size(module.to_ctx()).next_multiple_of(16)).sum();
     let threads: u32 = module.entry_points[0].workgroup_size.iter().product();
-    assert!(memory <= 32 << 10 && threads <= 1024 && bindings.len() <= 29, "{name}: {memory} bytes, {threads} threads, {bindings:?}");
+    assert!(
+        memory <= 32 << 10 && threads <= 1024 && bindings.len() <= 29,
+        "{name}: {memory} bytes, {threads} threads, {bindings:?}"
+    );
 
     spv::write_vec(module, &info, &spv::Options { lang_version: (1, 3), ..Default::default() }, None).unwrap();
     let options = hlsl::Options { shader_model: hlsl::ShaderModel::V6_0, ..Default::default() };
@@ -53,14 +57,16 @@ fn assert_no_private_indexing(name: &str, module: &naga::Module) {
             while let Access { base: outer, .. } | AccessIndex { base: outer, .. } = function.expressions[base] {
                 base = outer;
             }
-            let fine = matches!(function.expressions[index], Literal(_)) || matches!(function.expressions[base], GlobalVariable(_));
+            let fine = matches!(function.expressions[index], Literal(_))
+                || matches!(function.expressions[base], GlobalVariable(_));
             assert!(fine, "{name}: {:?} indexes a private array", function.name);
         }
     }
 }
 
 fn translate_all(plans: impl Iterator<Item = (Arc<Graph>, Target, Tiles, usize)>) {
-    let launches = plans.flat_map(|(graph, target, tiles, capacity)| launch::plan(&graph, target, &tiles, capacity).unwrap().launches);
+    let launches = plans
+        .flat_map(|(graph, target, tiles, capacity)| launch::plan(&graph, target, &tiles, capacity).unwrap().launches);
     let variants: BTreeMap<_, _> = launches.map(|launch| (launch.variant(), launch)).collect();
     let library = Library::built_in();
     variants.par_iter().for_each(|(name, launch)| {
@@ -73,25 +79,37 @@ fn every_model_translates() {
     let targets = [APPLE, Target { class: Class::Wide, subgroup: 4, ..APPLE }];
     let graphs = fixtures::NAMES.iter().map(|name| super::models::graph(name));
     translate_all(graphs.flat_map(|graph| {
-        targets.into_iter().flat_map(|target| [1, 8].map(|capacity| (graph.clone(), target, Tiles::default(), capacity))).collect::<Vec<_>>()
+        targets
+            .into_iter()
+            .flat_map(|target| [1, 8].map(|capacity| (graph.clone(), target, Tiles::default(), capacity)))
+            .collect::<Vec<_>>()
     }));
 }
 
 #[test]
 fn every_format_translates() {
     let graphs = Format::ALL.map(|format| super::experts::Layer::plain(format).graph());
-    translate_all(graphs.into_iter().flat_map(|graph| [1, 4].map(|capacity| (graph.clone(), APPLE, Tiles::default(), capacity))));
+    translate_all(
+        graphs.into_iter().flat_map(|graph| [1, 4].map(|capacity| (graph.clone(), APPLE, Tiles::default(), capacity))),
+    );
 }
 
 #[test]
 fn the_largest_tiles_and_heads_translate() {
-    let graph = super::experts::Layer { shared: true, top_k: 11, ..super::experts::Layer::plain(Format::IQ2_S) }.graph();
-    let sites: Vec<_> = launch::plan(&graph, APPLE, &Tiles::default(), 8).unwrap().launches.into_iter().filter_map(|launch| launch.site).collect();
+    let graph =
+        super::experts::Layer { shared: true, top_k: 11, ..super::experts::Layer::plain(Format::IQ2_S) }.graph();
+    let sites: Vec<_> = launch::plan(&graph, APPLE, &Tiles::default(), 8)
+        .unwrap()
+        .launches
+        .into_iter()
+        .filter_map(|launch| launch.site)
+        .collect();
     let tiled = [false, true].map(|fused| {
         let mut tiles = Tiles::default();
         for site in &sites {
             let candidates = site.candidates(8).into_iter();
-            let size = |tile: &Tile| (tile.fused == fused, tile.rows * tile.group * tile.threads / tile.lanes, tile.staged);
+            let size =
+                |tile: &Tile| (tile.fused == fused, tile.rows * tile.group * tile.threads / tile.lanes, tile.staged);
             tiles.set(site, 8, candidates.max_by_key(size).unwrap());
         }
         (graph.clone(), APPLE, tiles, 8)
@@ -107,12 +125,18 @@ fn host_structs_have_the_shaders_layout() {
         let (_, found) = module.types.iter().find(|(_, found)| found.name.as_deref() == Some(name)).unwrap();
         found.inner.size(module.to_ctx()) as usize
     };
-    assert_eq!(["Token", "Window", "Results"].map(size), [size_of::<inputs::Token>(), size_of::<inputs::Header>(), size_of::<inputs::Results>()]);
+    assert_eq!(
+        ["Token", "Window", "Results"].map(size),
+        [size_of::<inputs::Token>(), size_of::<inputs::Header>(), size_of::<inputs::Results>()]
+    );
 }
 
 #[test]
 fn the_device_kernels_translate() {
     for kernel in ["device/probe.wgsl", "device/read.wgsl"] {
-        assert!(translate(kernel, &Library::built_in().assemble(kernel, &serde_json::json!({})).unwrap()).contains("kernel void"));
+        assert!(
+            translate(kernel, &Library::built_in().assemble(kernel, &serde_json::json!({})).unwrap())
+                .contains("kernel void")
+        );
     }
 }
