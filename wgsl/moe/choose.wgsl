@@ -55,7 +55,7 @@ fn choose(token: u32, invocation: u32, ranks: u32) {
     let lane = invocation % {{subgroup}};
 #for i in range(held)
     let expert{{i}} = min({{i * subgroup}} + lane, EXPERTS - 1);
-    let score{{i}} = bounded_score(token, expert{{i}});
+    let score{{i}} = scores[token * EXPERTS + expert{{i}}];
     var key{{i}} = select(0u, rank_key(score{{i}}), {{i * subgroup}} + lane < EXPERTS);
 #endfor
     var rank = 0u;

@@ -19,8 +19,12 @@ fn decoders_give_the_values_that_ggml_gives() {
             let decoded = script.run(&mut guarded(gpu, &graph), &[8]);
             for (unit, (got, expected)) in decoded.chunks(UNIT).zip(expected.chunks(UNIT)).enumerate() {
                 // A fused multiply-add rounds once where ggml rounds twice.
-                let tolerance = 2.0 * f32::EPSILON * expected.iter().fold(0.0_f32, |most, value| most.max(value.abs()));
-                let close = got.iter().zip(expected).all(|(a, b)| (a - b).abs() <= tolerance);
+                let tolerance = 2.0
+                    * f32::EPSILON
+                    * expected
+                        .iter()
+                        .fold(0.0_f32, |most, value| if value.is_finite() { most.max(value.abs()) } else { most });
+                let close = got.iter().zip(expected).all(|(a, b)| a == b || (a - b).abs() <= tolerance);
                 assert!(close, "{format}, unit {unit}: {got:?} for {expected:?}");
             }
         }
