@@ -40,6 +40,7 @@ pub use engine::{
     ModelInfo, Perplexity, Reply, ReplyOptions, Step, Summary, Tokens, bench,
 };
 pub use error::{Error, Result};
+pub use gpu::{AdapterInfo, Memory, Tuned};
 pub use progress::{Progress, Stage};
 pub use source::DEFAULT_MODEL;
 pub use text::{Message, Role};

@@ -7,9 +7,11 @@ use std::time::{Duration, Instant};
 
 use fastrand::Rng;
 
+use super::device::Backend;
 use super::sequence::Sequence;
 use super::{Device, LoadOptions, Model, ModelFile, ReplyOptions, Tokens};
-use crate::executor::{Executor, Id, MAX_WINDOW, Sampling, Timing, Token, Want, Window};
+use crate::executor::{Id, MAX_WINDOW, Sampling, Timing, Token, Want, Window};
+use crate::gpu::Memory;
 use crate::{Error, Progress, Result, models};
 
 /// Windows that run untimed before a measurement, which compiles their pipelines.
@@ -144,7 +146,7 @@ impl Bench {
 
 /// Every layer's `x += moe(rms_norm(x))` and nothing else. It loads only those tensors, from any architecture.
 pub struct MoeStack {
-    executor: Box<dyn Executor>,
+    executor: Box<dyn Backend>,
     width: usize,
     random: Rng,
 }
@@ -186,6 +188,11 @@ impl MoeStack {
         (0..WARM_UP).try_for_each(|_| self.executor.time(window()).map(drop))?;
         let times = method.repeat(|| self.executor.time(window()))?;
         Ok(Measurement::new(times, method.profile(|| self.executor.profile(window()))?))
+    }
+
+    /// The GPU memory now in use. `None` on the CPU.
+    pub fn memory(&self) -> Option<Memory> {
+        self.executor.gpu_memory()
     }
 }
 

@@ -5,11 +5,12 @@ use std::fmt;
 use std::str::FromStr;
 use std::sync::Arc;
 
-use super::LoadOptions;
+use super::{LoadOptions, ModelFile};
 use crate::cpu::CpuExecutor;
 use crate::executor::Executor;
+use crate::gpu::{self, AdapterInfo, Choice, Gpu, GpuExecutor, Memory, Tuned};
 use crate::graph::Graph;
-use crate::{Error, Progress, Result};
+use crate::{Error, Progress, Result, models};
 
 /// Which device to open. It parses from `auto`, `cpu`, `gpu` or an adapter's name.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -42,6 +43,7 @@ impl FromStr for DeviceChoice {
 /// An open GPU, or the CPU. Several models may share one.
 #[derive(Clone)]
 pub struct Device {
+    gpu: Option<Gpu>,
     fallback: Option<String>,
 }
 
@@ -51,11 +53,17 @@ impl Device {
     /// # Errors
     /// If a GPU was asked for and there is none that matches.
     pub fn open(choice: &DeviceChoice) -> Result<Self> {
-        let cause = "this build runs only on the CPU".to_owned();
-        match choice {
-            DeviceChoice::Cpu => Ok(Self { fallback: None }),
-            DeviceChoice::Auto => Ok(Self { fallback: Some(cause) }),
-            _ => Err(Error::NoDevice(cause)),
+        let opened = Gpu::open(&match choice {
+            DeviceChoice::Cpu => return Ok(Self { gpu: None, fallback: None }),
+            DeviceChoice::Auto => Choice::Hardware,
+            DeviceChoice::Gpu => Choice::Any,
+            DeviceChoice::Named(name) => Choice::Named(name.clone()),
+        });
+        match opened {
+            Err(Error::NoDevice(cause)) if *choice == DeviceChoice::Auto => {
+                Ok(Self { gpu: None, fallback: Some(cause) })
+            }
+            opened => Ok(Self { gpu: Some(opened?), fallback: None }),
         }
     }
 
@@ -64,13 +72,69 @@ impl Device {
         self.fallback.as_deref()
     }
 
-    pub(super) fn load(&self, graph: Graph, _: &LoadOptions, _: &mut dyn FnMut(Progress)) -> Result<Box<dyn Executor>> {
-        Ok(Box::new(CpuExecutor::new(Arc::new(graph))))
+    /// The adapter, unless this is the CPU.
+    pub fn adapter(&self) -> Option<&AdapterInfo> {
+        self.gpu.as_ref().map(Gpu::info)
+    }
+
+    /// Measures how many bytes a second the GPU reads from its memory. `None` for the CPU.
+    ///
+    /// # Errors
+    /// If the GPU fails.
+    pub fn bandwidth(&self) -> Result<Option<f64>> {
+        self.gpu.as_ref().map(Gpu::bandwidth).transpose()
+    }
+
+    /// Times the candidate tiles of each of the model's kernels, and keeps the winners in the cache for later loads.
+    ///
+    /// # Errors
+    /// If this is the CPU, the model is not supported, the GPU fails or the cache cannot be written.
+    pub fn tune(
+        &self,
+        file: &ModelFile,
+        options: &LoadOptions,
+        progress: &mut dyn FnMut(Progress),
+    ) -> Result<Vec<Tuned>> {
+        let gpu = self.gpu.as_ref().ok_or_else(|| Error::Input("the CPU has no kernels to tune".into()))?;
+        gpu::tune(gpu, Arc::new(models::build(&file.gguf)?.graph), &options.cache, progress)
+    }
+
+    pub(super) fn load(
+        &self,
+        graph: Graph,
+        options: &LoadOptions,
+        progress: &mut dyn FnMut(Progress),
+    ) -> Result<Box<dyn Backend>> {
+        let graph = Arc::new(graph);
+        let Some(gpu) = &self.gpu else { return Ok(Box::new(CpuExecutor::new(graph))) };
+        let settings = gpu::Settings {
+            cache: Some(options.cache.clone()),
+            shaders: options.shaders.clone(),
+            ..Default::default()
+        };
+        Ok(Box::new(GpuExecutor::new(gpu, graph, &settings, progress)?))
     }
 }
 
 impl fmt::Display for Device {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "CPU ({} threads)", rayon::current_num_threads())
+        match self.adapter() {
+            Some(adapter) => write!(f, "{} ({})", adapter.name, adapter.backend),
+            None => write!(f, "CPU ({} threads)", rayon::current_num_threads()),
+        }
+    }
+}
+
+pub(super) trait Backend: Executor {
+    fn gpu_memory(&self) -> Option<Memory> {
+        None
+    }
+}
+
+impl Backend for CpuExecutor {}
+
+impl Backend for GpuExecutor {
+    fn gpu_memory(&self) -> Option<Memory> {
+        Some(self.memory())
     }
 }

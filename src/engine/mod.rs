@@ -10,6 +10,8 @@ mod options;
 mod queue;
 mod reply;
 mod sequence;
+#[cfg(test)]
+mod tests;
 mod tokens;
 
 pub use chat::Chat;

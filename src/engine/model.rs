@@ -4,6 +4,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use super::queue::Queue;
 use super::{Device, DeviceChoice, LoadOptions, ModelFile, ModelInfo};
+use crate::gpu::Memory;
 use crate::{Error, Progress, Result, models};
 
 /// A model's weights on a device. Clones share them, and any thread may use them.
@@ -69,6 +70,11 @@ impl Model {
     /// The most tokens in a chat.
     pub fn context(&self) -> usize {
         self.0.context
+    }
+
+    /// The GPU memory now in use. `None` on the CPU.
+    pub fn memory(&self) -> Option<Memory> {
+        self.queue().memory()
     }
 
     pub(super) fn can_rewind(&self) -> bool {

@@ -2,11 +2,13 @@
 
 use std::collections::VecDeque;
 
-use crate::executor::{Executor, MAX_SEQUENCES, Output, Timing, Window};
+use super::device::Backend;
+use crate::executor::{MAX_SEQUENCES, Output, Timing, Window};
+use crate::gpu::Memory;
 use crate::{Error, Result};
 
 pub(super) struct Queue {
-    executor: Box<dyn Executor>,
+    executor: Box<dyn Backend>,
     taken: [bool; MAX_SEQUENCES],
     /// The sequence of each window that the executor holds, oldest first.
     running: VecDeque<usize>,
@@ -15,7 +17,7 @@ pub(super) struct Queue {
 }
 
 impl Queue {
-    pub fn new(executor: Box<dyn Executor>) -> Self {
+    pub fn new(executor: Box<dyn Backend>) -> Self {
         Self { executor, taken: Default::default(), running: VecDeque::new(), finished: Default::default() }
     }
 
@@ -58,6 +60,10 @@ impl Queue {
             self.collect();
         }
         self.executor.profile(window)
+    }
+
+    pub fn memory(&self) -> Option<Memory> {
+        self.executor.gpu_memory()
     }
 
     fn collect(&mut self) {

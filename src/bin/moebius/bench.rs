@@ -6,8 +6,9 @@ use std::time::{Duration, Instant};
 
 use clap::Args;
 use clap::builder::RangedU64ValueParser;
+use indicatif::HumanBytes;
 use moebius::bench::{self, Measurement, Method, MoeStack, OpTime};
-use moebius::{Device, LoadOptions, ModelFile, ReplyOptions};
+use moebius::{Device, LoadOptions, Memory, ModelFile, ReplyOptions};
 use serde_json::{Value, json};
 
 use crate::Result;
@@ -55,12 +56,15 @@ impl Bench {
         let mut report = Report { is_json: self.json, bandwidth: None, facts: json!({}), results: Vec::new() };
         report.text("model", &file.path().display().to_string())?;
         report.text("device", &device.to_string())?;
-        if self.moe.is_empty() {
+        if self.profile {
+            report.bandwidth(device.bandwidth()?)?;
+        }
+        let memory = if self.moe.is_empty() {
             self.time_model(file, &device, &options, &sampling, &mut report)?
         } else {
             self.time_moe(&file, &device, &options, &mut report)?
-        }
-        report.finish()
+        };
+        report.finish(memory)
     }
 
     fn time_model(
@@ -70,13 +74,16 @@ impl Bench {
         options: &LoadOptions,
         sampling: &ReplyOptions,
         report: &mut Report,
-    ) -> Result {
+    ) -> Result<Option<Memory>> {
         let start = Instant::now();
         let model = load(file, device, options)?;
         report.time("load", start.elapsed())?;
         let mut bench = bench::Bench::new(&model, sampling)?;
         let cold = bench.first_token()?;
         report.time("first_token", cold)?;
+        if device.adapter().is_some() {
+            report.time("shaders", cold.saturating_sub(bench.first_token()?))?;
+        }
 
         let method = self.method(3);
         for &tokens in self.prompt.iter().filter(|&&tokens| tokens > 0) {
@@ -88,17 +95,23 @@ impl Bench {
                 report.result("decode", tokens, depth, &bench.decode(tokens, depth, method)?)?;
             }
         }
-        Ok(())
+        Ok(model.memory())
     }
 
-    fn time_moe(&self, file: &ModelFile, device: &Device, options: &LoadOptions, report: &mut Report) -> Result {
+    fn time_moe(
+        &self,
+        file: &ModelFile,
+        device: &Device,
+        options: &LoadOptions,
+        report: &mut Report,
+    ) -> Result<Option<Memory>> {
         let start = Instant::now();
         let mut stack = with_progress(|progress| MoeStack::load(file, device, options, progress))?;
         report.time("load", start.elapsed())?;
         for &tokens in &self.moe {
             report.result("moe", tokens, 0, &stack.time(tokens, self.method(101))?)?;
         }
-        Ok(())
+        Ok(stack.memory())
     }
 
     fn method(&self, repetitions: usize) -> Method {
@@ -131,6 +144,13 @@ impl Report {
     fn time(&mut self, name: &str, time: Duration) -> Result {
         self.facts[format!("{name}_ms")] = milliseconds(time).into();
         self.line(&name.replace('_', " "), &format!("{:.0} ms", milliseconds(time)))
+    }
+
+    fn bandwidth(&mut self, bandwidth: Option<f64>) -> Result {
+        self.bandwidth = bandwidth;
+        let Some(bandwidth) = bandwidth else { return Ok(()) };
+        self.facts["bandwidth_gb_per_s"] = (bandwidth / 1e9).into();
+        self.line("bandwidth", &format!("{:.1} GB/s", bandwidth / 1e9))
     }
 
     fn result(&mut self, test: &str, tokens: usize, depth: usize, measured: &Measurement) -> Result {
@@ -179,7 +199,12 @@ impl Report {
         rows.chain([total]).map(describe).collect()
     }
 
-    fn finish(mut self) -> Result {
+    fn finish(mut self, memory: Option<Memory>) -> Result {
+        if let Some(Memory { weights, state, scratch, .. }) = memory {
+            self.facts["gpu_memory_bytes"] = json!({"weights": weights, "state": state, "scratch": scratch});
+            let [weights, state, scratch] = [weights, state, scratch].map(HumanBytes);
+            self.line("GPU memory", &format!("{weights} of weights, {state} of state, {scratch} of scratch"))?;
+        }
         if self.is_json {
             self.facts["results"] = self.results.into();
             say!("{}", self.facts);

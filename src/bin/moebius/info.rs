@@ -25,5 +25,11 @@ pub fn execute(model: &ModelName, setup: &Setup) -> Result {
         say!("{label:14}{:8}{:>11} in {} tensors", share.format, HumanBytes(share.bytes).to_string(), share.tensors);
     }
     say!("device        {device}");
+    if let Some(adapter) = device.adapter() {
+        say!("driver        {}{}", adapter.driver, if adapter.software { " (software)" } else { "" });
+        say!("subgroup      {} lanes", adapter.subgroup);
+        say!("binding limit {}", HumanBytes(adapter.binding_limit));
+        say!("features      {}", adapter.features.join(", "));
+    }
     Ok(())
 }

@@ -7,6 +7,7 @@ mod input;
 mod run;
 mod setup;
 mod terminal;
+mod tune;
 
 use std::io::{self, ErrorKind};
 use std::process::ExitCode;
@@ -42,6 +43,8 @@ enum Command {
     Perplexity(evaluate::Perplexity),
     /// Time prompts and decoding, or the MoE layers alone
     Bench(bench::Bench),
+    /// Find the fastest tiles for this model and GPU, and keep them for later runs
+    Tune(ModelName),
     /// Show the architecture, formats and sizes, and the adapter with its features
     Info(ModelName),
 }
@@ -59,6 +62,7 @@ fn main() -> ExitCode {
         Command::Tokenize(model) => evaluate::tokenize(&model, &setup),
         Command::Perplexity(perplexity) => perplexity.execute(&setup),
         Command::Bench(bench) => bench.execute(&setup),
+        Command::Tune(model) => tune::execute(&model, &setup),
         Command::Info(model) => info::execute(&model, &setup),
     };
     match outcome {

@@ -18,6 +18,7 @@ pub struct ModelName {
 }
 
 #[derive(Args)]
+#[command(next_help_heading = "Every command")]
 pub struct Setup {
     /// `cpu`, `gpu` (even a software one) or part of an adapter's name; `auto` takes a hardware GPU, else the CPU
     #[arg(long, global = true, default_value = "auto")]

@@ -42,13 +42,15 @@ pub fn with_progress<T>(work: impl FnOnce(&mut dyn FnMut(Progress)) -> moebius::
 }
 
 fn stage_bar(stage: Stage) -> ProgressBar {
-    let label = match stage {
-        Stage::Download => "Downloading",
-        Stage::Import => "Importing",
-        Stage::Load => "Loading",
+    const BYTES: &str = "{bytes} of {total_bytes}";
+    let (label, amounts) = match stage {
+        Stage::Download => ("Downloading", BYTES),
+        Stage::Import => ("Importing", BYTES),
+        Stage::Load => ("Loading", BYTES),
+        Stage::Tune => ("Tuning", "{pos} of {len} window sizes"),
     };
-    let bar = bar(label, "{bytes} of {total_bytes}");
-    if bar.is_hidden() && stage != Stage::Load {
+    let bar = bar(label, amounts);
+    if bar.is_hidden() && matches!(stage, Stage::Download | Stage::Import) {
         note!("{label} the model; this happens once.");
     }
     bar
