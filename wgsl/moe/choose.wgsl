@@ -82,5 +82,7 @@ fn lone_group(pair: u32) -> Group {
     sum += bounded_exp(bounded_score(token, chosen[token * TOP_K + {{rank}}]) - top);
 #endfor
     let expert = chosen[pair];
-    return Group(expert, slot_of(expert), bounded_exp(bounded_score(token, expert) - top) / sum, 1, vec2(pair * 0x01010101));
+    let last = bounded_score(token, chosen[token * TOP_K + TOP_K - 1]);
+    let weight = select(bounded_exp(bounded_score(token, expert) - top) / sum, last, is_nan(last));
+    return Group(expert, slot_of(expert), weight, 1, vec2(pair * 0x01010101));
 }

@@ -15,7 +15,7 @@ fn {{W}}_open(row: Place, unit: u32) -> {{W}}_Unit {
 #if has_base
     let base = {{W}}_half(skip(at, 2));
 #else
-    let base = step * {{-16.0 if has_fifth else -8.0}};
+    let base = -step * {{16 if has_fifth else 8}};
 #endif
     return {{W}}_Unit(vec2(1.0), step, base, {{W}}_words{{count}}(skip(at, {{header}})));
 }
