@@ -15,6 +15,8 @@ mod product;
 mod project;
 mod route;
 mod sample;
+#[cfg(test)]
+mod tests;
 
 pub use executor::CpuExecutor;
 pub use route::route;

@@ -28,12 +28,41 @@ pub fn product(matrix: &Matrix, bias: Option<&Vector>, rows: Range<usize>, input
     (0..count).map(|input| sums[input..].iter().step_by(count).copied().collect()).collect()
 }
 
+/// Uses the widest vectors that this processor has. All give the same bits.
 fn row_product(weights: &[f32], input: &[f64]) -> f64 {
+    #[cfg(target_arch = "x86_64")]
+    {
+        #[target_feature(enable = "avx512f")]
+        fn avx512(weights: &[f32], input: &[f64]) -> [f64; LANES] {
+            lane_sums(weights, input)
+        }
+        #[target_feature(enable = "avx")]
+        fn avx(weights: &[f32], input: &[f64]) -> [f64; LANES] {
+            lane_sums(weights, input)
+        }
+        if is_x86_feature_detected!("avx512f") {
+            // SAFETY: the processor has the feature.
+            return total(unsafe { avx512(weights, input) });
+        }
+        if is_x86_feature_detected!("avx") {
+            // SAFETY: the processor has the feature.
+            return total(unsafe { avx(weights, input) });
+        }
+    }
+    total(lane_sums(weights, input))
+}
+
+#[inline(always)]
+fn lane_sums(weights: &[f32], input: &[f64]) -> [f64; LANES] {
     let mut sums = [0.0; LANES];
     for (weights, input) in weights.as_chunks::<LANES>().0.iter().zip(input.as_chunks::<LANES>().0) {
         for lane in 0..LANES {
             sums[lane] += f64::from(weights[lane]) * input[lane];
         }
     }
-    sums.iter().sum()
+    sums
+}
+
+fn total(sums: [f64; LANES]) -> f64 {
+    (0..4).map(|lane| (sums[lane] + sums[lane + 4]) + (sums[lane + 8] + sums[lane + 12])).sum()
 }

@@ -9,6 +9,8 @@ use super::*;
 pub const MAX_STREAMS: usize = 8;
 /// The most heads in an attention or delta layer.
 pub const MAX_HEADS: usize = 1024;
+/// The widest head of attention or of its indexer.
+pub const MAX_HEAD_SIZE: usize = 256;
 /// The most experts in a layer.
 pub const MAX_EXPERTS: usize = 1024;
 /// The most experts that a token is routed to.
@@ -278,7 +280,7 @@ fn head_norm(norm: &HeadNorm, size: usize) -> Checked {
 
 fn head_size(what: &str, size: usize) -> Checked {
     require!(size.is_multiple_of(8), "{what} is {size}, but must be a multiple of 8");
-    within(what, size, 8..=256)
+    within(what, size, 8..=MAX_HEAD_SIZE)
 }
 
 fn streams(width: usize, stream: usize) -> Checked<usize> {

@@ -4,11 +4,13 @@ mod check;
 mod feed;
 mod matrix;
 mod ops;
+#[cfg(test)]
+mod tests;
 mod uses;
 
 use std::sync::Arc;
 
-pub use check::{MAX_EXPERTS, MAX_HEADS, MAX_STREAMS, MAX_TAPS, MAX_TOP_K};
+pub use check::{MAX_EXPERTS, MAX_HEAD_SIZE, MAX_HEADS, MAX_STREAMS, MAX_TAPS, MAX_TOP_K};
 pub use matrix::Matrix;
 pub use ops::*;
 

@@ -53,10 +53,7 @@ const FAMILIES: [Family; 6] =
 /// Names the architecture, key or tensor that is missing, inconsistent, past a limit or not implemented.
 pub fn build(gguf: &Gguf) -> Result<Architecture> {
     let (family, mut net) = open(gguf)?;
-    let context = net.file.required("context_length")?;
-    if context == 0 {
-        return Err(net.file.key_error("context_length", "must not be 0"));
-    }
+    let context = net.file.size_up_to("context_length", u32::MAX as usize)?;
     let logits = (family.build)(&mut net)?;
     net.file.refuse_unread(net.layers..net.file.size("block_count")?)?;
     let Net { layers, experts, top_k, .. } = net;

@@ -16,6 +16,10 @@ fn build(net: &mut Net) -> Result<Value> {
     let recurrent = net.recurrent_layers()?;
     let heads = net.heads(qwen35moe::ATTENTION)?;
     let spans = spans(net, &heads)?;
+    if spans.iter().all(|span| matches!(span, Span::All)) {
+        let path = net.file.gguf.path().display();
+        log::warn!("{path}: its compress ratios are all 0, so attention is dense, unlike the published model's");
+    }
     let mut ngram = ngram_table(net)?;
 
     let mut x = net.embed(streams.count, 1.0)?;

@@ -2,7 +2,7 @@
 
 use super::{Net, Products, rope};
 use crate::Result;
-use crate::graph::{Attention, Finish, Indexer, Op, Pairing, Reach, Residual, Rope, Source, Value};
+use crate::graph::{Attention, Finish, Indexer, MAX_HEAD_SIZE, Op, Pairing, Reach, Residual, Rope, Source, Value};
 
 /// What an architecture fixes about its attention.
 #[derive(Clone, Copy)]
@@ -45,11 +45,12 @@ pub enum Span {
 impl Net<'_> {
     /// Comes first, so that the host feeds the angles once and before anything runs.
     pub fn heads(&mut self, style: AttentionStyle) -> Result<Heads> {
+        const SIZE: &str = "attention.key_length";
         const VALUE_SIZE: &str = "attention.value_length";
         let file = &self.file;
         let count = file.size("attention.head_count")?;
         let key_count = file.size_or("attention.head_count_kv", count)?;
-        let size = file.size_or("attention.key_length", self.width / count)?;
+        let size = file.bounded(SIZE, file.size_or(SIZE, self.width / count)?, MAX_HEAD_SIZE)?;
         if file.size_or(VALUE_SIZE, size)? != size {
             return Err(file.key_error(VALUE_SIZE, format!("must be the keys' length, {size}")));
         }

@@ -14,8 +14,11 @@ pub use products::Products;
 use super::reader::{Linear, Reader};
 use crate::Result;
 use crate::graph::{
-    Builder, Embed, Feed, Finish, Gain, Graph, HeadNorm, Matrix, Norm, Op, Residual, Source, Value, Vector,
+    Builder, Embed, Feed, Finish, Gain, Graph, HeadNorm, MAX_EXPERTS, MAX_TOP_K, Matrix, Norm, Op, Residual, Source,
+    Value, Vector,
 };
+
+const MAX_LAYERS: usize = 1024;
 
 /// A graph in the making, and the file that it is read from. Layers take their tensors from the file's current block.
 pub struct Net<'a> {
@@ -34,7 +37,7 @@ impl<'a> Net<'a> {
     pub fn new(file: Reader<'a>, expert_style: ExpertStyle) -> Result<Self> {
         const EPSILON: &str = "attention.layer_norm_rms_epsilon";
         const DRAFTS: &str = "nextn_predict_layers";
-        let layers = file.size("block_count")?.saturating_sub(file.optional(DRAFTS)?.unwrap_or(0));
+        let layers = file.size_up_to("block_count", MAX_LAYERS)?.saturating_sub(file.optional(DRAFTS)?.unwrap_or(0));
         if layers == 0 {
             return Err(file.key_error(DRAFTS, "leaves no layers for the model itself"));
         }
@@ -43,8 +46,8 @@ impl<'a> Net<'a> {
             width: file.size("embedding_length")?,
             epsilon: file.factor(EPSILON)?.ok_or_else(|| file.key_error(EPSILON, "is missing or 0"))?,
             layers,
-            experts: file.size("expert_count")?,
-            top_k: file.size("expert_used_count")?,
+            experts: file.size_up_to("expert_count", MAX_EXPERTS)?,
+            top_k: file.size_up_to("expert_used_count", MAX_TOP_K)?,
             expert_style,
             file,
         })

@@ -7,13 +7,14 @@ use crate::Result;
 use crate::graph::{Pairing, Rope};
 
 pub fn read(file: &Reader, head_size: usize, pairing: Pairing) -> Result<Rope> {
+    const DIMENSIONS: &str = "rope.dimension_count";
     const SECTIONS: &str = "rope.dimension_sections";
     const SCALING: &str = "rope.scaling.type";
     // Text has the same position on the first three axes, so their sections make no difference.
     if file.optional::<Vec<usize>>(SECTIONS)?.is_some_and(|sections| sections.iter().skip(3).any(|&size| size > 0)) {
         return Err(file.key_error(SECTIONS, "has a fourth section, which is not supported"));
     }
-    let dimensions = file.size_or("rope.dimension_count", head_size)?;
+    let dimensions = file.bounded(DIMENSIONS, file.size_or(DIMENSIONS, head_size)?, head_size)?;
     let number = |key: &str, default| Ok(file.factor(key)?.map_or(default, f64::from));
     let base = number("rope.freq_base", 10_000.0)?;
     let mut frequencies: Vec<_> = (0..dimensions / 2).map(|i| base.powf(-2.0 * i as f64 / dimensions as f64)).collect();

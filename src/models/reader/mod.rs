@@ -61,18 +61,23 @@ impl<'a> Reader<'a> {
     }
 
     pub fn size(&self, key: &str) -> Result<usize> {
-        self.bounded(key, self.required(key)?)
+        self.size_up_to(key, MAX_SIZE)
+    }
+
+    pub fn size_up_to(&self, key: &str, most: usize) -> Result<usize> {
+        self.bounded(key, self.required(key)?, most)
     }
 
     pub fn size_or(&self, key: &str, default: usize) -> Result<usize> {
-        self.bounded(key, self.optional(key)?.unwrap_or(default))
+        self.bounded(key, self.optional(key)?.unwrap_or(default), MAX_SIZE)
     }
 
-    fn bounded(&self, key: &str, size: usize) -> Result<usize> {
-        match size {
-            1..=MAX_SIZE => Ok(size),
-            _ => Err(self.key_error(key, format!("is {size}, but must be 1 to {MAX_SIZE}"))),
+    /// Checks the size that `key` gave.
+    pub fn bounded(&self, key: &str, size: usize, most: usize) -> Result<usize> {
+        if !(1..=most).contains(&size) {
+            return Err(self.key_error(key, format!("is {size}, but must be 1 to {most}")));
         }
+        Ok(size)
     }
 
     /// A positive number. Files write 0 for "not set".

@@ -24,7 +24,7 @@ const HARMLESS_KEYS: [&str; 14] = [
 ];
 
 /// Keys of features that are not implemented, with the values that turn them off. Booleans count as 0 and 1.
-const NEUTRAL_VALUES: [(&str, &[f32]); 18] = [
+const NEUTRAL_VALUES: [(&str, &[f32]); 17] = [
     ("attention.causal", &[1.0]),
     ("attention.clamp_kqv", &[0.0]),
     ("attention.max_alibi_bias", &[0.0]),
@@ -39,7 +39,6 @@ const NEUTRAL_VALUES: [(&str, &[f32]); 18] = [
     ("leading_dense_block_count", &[0.0]),
     ("n_deepstack_layers", &[0.0]),
     ("pooling_type", &[0.0]),
-    ("rope.scaling.factor", &[0.0, 1.0]),
     ("rope.scaling.yarn_ext_factor", &[1.0]),
     ("rope.scaling.yarn_log_multiplier", &[0.0]),
     ("use_parallel_residual", &[0.0]),
