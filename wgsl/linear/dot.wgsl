@@ -68,7 +68,7 @@ fn {{name}}(thread: u32, first: u32, last: u32, inputs: array<u32, {{tokens}}>) 
       #endfor
     #endfor
     #for i in range(tokens * strands)
-            sum{{i}} = fma(unit{{i % strands}}.scale[{{half}}], part{{i}}, sum{{i}});
+            sum{{i}} = fma(unit{{i % strands}}.scale[{{half}}], part{{i}} * {{matrices[i % matrices | length].tensor}}_GAIN, sum{{i}});
     #endfor
         }
   #endfor

@@ -18,7 +18,7 @@ fn main(@builtin(global_invocation_id) id: vec3<u32>) {
     let unit = {{table.tensor}}_open({{table.tensor}}_row({{table.first}} + row / {{table.run}} * {{table.stride}} + row % {{table.run}}), id.x / 8);
     var four = vec4(0.0);
 #for j in range(8)
-    if id.x % 8 == {{j}} { four = {{table.tensor}}_four{{j}}(unit) * unit.scale[{{j // 4}}] * {{scale}}; }
+    if id.x % 8 == {{j}} { four = {{table.tensor}}_four{{j}}(unit) * {{table.tensor}}_GAIN * unit.scale[{{j // 4}}] * {{scale}}; }
 #endfor
     for (var i = 4 * id.x; i < {{out.width}}; i += {{columns}}) {
 #for k in range(4)

@@ -1,13 +1,15 @@
 // 32 weights in 17 bytes: an exponent biased by 127, and E2M1 nibbles, the low ones first.
 #from "quant/loads.wgsl" import words
+// The scale is halved, so that every exponent gives a finite one. The gain makes up for that and for f16's bias.
+#set decoder.gain = 32768
 {{ words(tensor, 1, [4]) }}
 
 struct {{W}}_Unit { scale: vec2<f32>, codes: array<u32, 4> }
 
 fn {{W}}_open(row: Place, unit: u32) -> {{W}}_Unit {
     let at = skip(row, unit * 17);
-    // 2^14 more makes up for f16's bias. Weights from 2^113 up come out infinite.
-    let scale = bitcast<f32>(min({{W}}_byte(at) + 14, 255) << 23);
+    let exponent = {{W}}_byte(at);
+    let scale = bitcast<f32>(select((exponent - 1) << 23, 0x200000u << exponent, exponent < 2));
     return {{W}}_Unit(vec2(scale), {{W}}_words4(skip(at, 1)));
 }
 

@@ -24,6 +24,8 @@ fn decoders_give_the_values_that_ggml_gives() {
                     * expected
                         .iter()
                         .fold(0.0_f32, |most, value| if value.is_finite() { most.max(value.abs()) } else { most });
+                // GPUs may flush a subnormal scale to zero.
+                let tolerance = tolerance.max(8.0 * f32::MIN_POSITIVE);
                 let close = got.iter().zip(expected).all(|(a, b)| a == b || (a - b).abs() <= tolerance);
                 assert!(close, "{format}, unit {unit}: {got:?} for {expected:?}");
             }
