@@ -188,6 +188,13 @@ fn the_moe_bench_needs_only_the_ffn_tensors() {
 }
 
 #[test]
+fn the_default_device_is_a_hardware_gpu_or_says_that_there_is_none() {
+    let (info, notes) = Folder::with_text().run("info .", b"");
+    assert!(!info.contains("(software)"), "{info}");
+    assert_eq!(notes.contains("No usable GPU, so running on the CPU"), info.contains("CPU ("), "{notes}");
+}
+
+#[test]
 fn mistakes_get_an_error_that_names_the_cause() {
     let folder = Folder::with_text();
     let model = folder.read("granitemoe.gguf");

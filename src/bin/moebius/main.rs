@@ -9,6 +9,7 @@ mod setup;
 mod terminal;
 mod tune;
 
+use std::env;
 use std::io::{self, ErrorKind};
 use std::process::ExitCode;
 
@@ -50,6 +51,13 @@ enum Command {
 }
 
 fn main() -> ExitCode {
+    // Without a desktop session, the Mesa layer that orders adapters prints errors that are none.
+    let is_unset = |name| env::var_os(name).is_none();
+    if cfg!(target_os = "linux") && ["XDG_RUNTIME_DIR", "MESA_VK_DEVICE_SELECT", "DRI_PRIME"].into_iter().all(is_unset)
+    {
+        // SAFETY: no other thread exists yet.
+        unsafe { env::set_var("NODEVICE_SELECT", "1") };
+    }
     env_logger::Builder::from_env(env_logger::Env::default().default_filter_or("moebius=warn")).init();
     let Cli { command, run, setup } = Cli::parse();
     if command.is_some() && run != run::Run::default() {

@@ -57,7 +57,7 @@ impl Setup {
     pub fn device(&self) -> Result<Device> {
         let device = Device::open(&self.device)?;
         if let Some(cause) = device.fallback() {
-            note!("No usable GPU ({cause}); running on the CPU.");
+            note!("No usable GPU, so running on the CPU: {cause}.");
         }
         Ok(device)
     }
