@@ -11,6 +11,9 @@ The error at a position is |ours - expected| / |expected|. The f16 cache alone g
 a near-tie in routing can spoil a position.
 """
 
+# Only making the models needs torch, transformers and the converter.
+# mypy: disable-error-code="import-not-found"
+
 import argparse
 import copy
 import logging
@@ -131,6 +134,7 @@ def save_random_model(case: Case, folder: Path, logits_file: Path) -> None:
 def convert(case: Case, llama_cpp: Path, folder: Path, model_file: Path) -> None:
     sys.path[:0] = [str(llama_cpp), str(llama_cpp / "gguf-py")]
     import conversion
+
     import gguf
 
     settings = conversion.ModelBase.load_hparams(folder, False)
@@ -151,7 +155,8 @@ def compare(moebius: Path, model_file: Path, logits_file: Path, out: Path, more:
     done = subprocess.run(command, capture_output=True, text=True, check=False)
     if done.returncode:
         return False, done.stderr.strip()
-    ours, expected = (np.fromfile(file, np.float32).reshape(len(IDS), VOCABULARY) for file in (out, logits_file))
+    expected = np.fromfile(logits_file, np.float32).reshape(len(IDS), VOCABULARY)
+    ours = np.fromfile(out, np.float32).reshape(expected.shape)
     error = np.linalg.norm(ours - expected, axis=1) / np.linalg.norm(expected, axis=1)
     median, upper = np.quantile(error, [0.5, 0.9])
     passed = bool(median < MEDIAN_LIMIT and upper < NINTH_DECILE_LIMIT)
