@@ -38,7 +38,7 @@ pub struct Measurement {
     pub fastest: Duration,
     /// The slowest of them.
     pub slowest: Duration,
-    /// The ops of a window, the slowest first, if [`Method::profile`] is set.
+    /// The ops of a window, the slowest first, if the [`Method`] asks for them.
     pub profile: Vec<OpTime>,
 }
 
