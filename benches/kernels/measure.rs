@@ -1,11 +1,11 @@
 //! Times a graph's stages, alone or paired with other kernels.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 
 use moebius::Result;
 use moebius::executor::{Executor, Window};
-use moebius::gpu::{GpuExecutor, Kernels, random_window};
+use moebius::gpu::{GpuExecutor, Kernels, Site, random_window};
 use moebius::graph::Graph;
 
 /// Stands for the window's wall clock among the stages.
@@ -26,7 +26,7 @@ struct Stage {
     seconds: f64,
     bytes: usize,
     dispatches: usize,
-    tiles: Vec<String>,
+    sites: BTreeSet<Site>,
 }
 
 type Round = BTreeMap<String, Stage>;
@@ -43,14 +43,13 @@ impl Bench<'_> {
     }
 
     fn round(&mut self, window: &Window, other: &Window) -> Result<Round> {
-        let tiles: BTreeMap<_, _> = self.executor.sites(window.tokens.len())?.into_iter().collect();
         let mut round = Round::new();
         for (timing, site) in self.executor.profile_sites(window)? {
             let stage = round.entry(timing.name.into()).or_default();
             stage.seconds += timing.time.as_secs_f64();
             stage.bytes += timing.bytes;
             stage.dispatches += 1;
-            stage.tiles.extend(site.map(|site| tiles[&site].to_string()).filter(|tile| !stage.tiles.contains(tile)));
+            stage.sites.extend(site);
         }
         let seconds = self.executor.time(other.clone())?.as_secs_f64();
         round.insert(WHOLE.into(), Stage { seconds, dispatches: 1, ..Default::default() });
@@ -82,6 +81,10 @@ impl Bench<'_> {
                 bench.executor.read_scratch(tokens)
             })?);
         }
+        for &side in &sides {
+            self.with(side, |bench| bench.round(&bench.window(tokens, shared, 0), &bench.window(tokens, shared, 0)))?;
+        }
+        self.executor.warm_up(self.graph, tokens)?;
         let mut rounds: Vec<Vec<Round>> = sides.iter().map(|_| Vec::new()).collect();
         for round in 0..self.rounds {
             let (window, other) =
@@ -99,6 +102,7 @@ impl Bench<'_> {
         }
         let one_token =
             if shared { Some(self.round(&self.window(1, false, 0), &self.window(1, false, 0))?) } else { None };
+        let tiles: BTreeMap<_, _> = self.executor.sites(tokens)?.into_iter().collect();
         for (name, stage) in &rounds[0][0] {
             let [_, seconds, _] = quartiles(rounds[0].iter().map(|round| round[name].seconds));
             let bytes = one_token.as_ref().and_then(|round| round.get(name)).map_or(stage.bytes, |stage| stage.bytes);
@@ -117,14 +121,18 @@ impl Bench<'_> {
                     quartiles(rounds[0].iter().zip(theirs).map(|(a, b)| a[name].seconds / b[name].seconds));
                 print!("  {median:.3} ±{:.3}", (high - low) / 2.0);
             }
-            println!("  {}", stage.tiles.join("; "));
+            let used: BTreeSet<_> = stage.sites.iter().map(|site| tiles[site].to_string()).collect();
+            println!("  {}", Vec::from_iter(used).join("; "));
         }
         Ok(())
     }
 
-    /// Prints every candidate tile of each product, the fastest first.
+    /// Prints every candidate tile of each product, the fastest first. Larger windows keep the default lanes.
     pub fn tiles(&mut self, label: &str, tokens: usize) -> Result<()> {
-        for (site, mut times) in self.executor.try_tiles(self.graph, tokens, |_, _, _| true)? {
+        for (site, mut times) in self
+            .executor
+            .try_tiles(self.graph, tokens, |_, default, tile| tokens == 1 || tile.lanes == default.lanes)?
+        {
             let (default, reference) = times[0];
             times.sort_by_key(|&(_, time)| time);
             let listed: Vec<_> =

@@ -9,8 +9,11 @@ use crate::executor::MAX_WINDOW;
 use crate::graph::UNIT;
 use crate::quant::Format;
 
-/// Sums that a thread can keep in registers.
+/// Sums, and words of weights, that a thread can keep in registers.
 const MOST_SUMS: usize = 32;
+const MOST_WORDS: usize = 72;
+/// Partial sums that fit workgroup memory beside the codebooks.
+const MOST_PARTS: usize = 3072;
 
 /// A family of GPUs that share default tiles.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -40,8 +43,10 @@ pub struct Site {
     pub rows: usize,
     /// Matrices that make one output.
     pub matrices: usize,
-    /// Experts per token, the shared one included.
+    /// Experts per token.
     pub experts: usize,
+    /// Whether it is the first to read a norm.
+    pub normed: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -50,11 +55,11 @@ pub struct Tile {
     pub lanes: usize,
     /// Rows that those threads take.
     pub rows: usize,
-    /// In a workgroup; for a fused down product, on each expert.
-    pub threads: usize,
+    /// Sets of such threads in a workgroup; for a fused down product, on each expert.
+    pub teams: usize,
     /// The most tokens that share the decoding of an expert.
     pub group: usize,
-    /// Gate/up routes for itself, or down combines as well. Tokens then share no decoding.
+    /// A dense product measures its input's RMS, gate/up routes, or down combines. Experts are then not grouped.
     pub fused: bool,
     /// Codebooks are copied to workgroup memory.
     pub staged: bool,
@@ -97,13 +102,34 @@ impl Site {
         self.formats.iter().any(|format| !format.codebook().is_empty())
     }
 
-    /// Lane counts that keep most lanes busy.
+    /// Lane counts that cover a row in one step or a few, with hardly a lane idle, and the usual powers of two.
     fn lane_counts(&self) -> Vec<usize> {
-        let most = if self.stage == Stage::Dense { 512 / self.streams } else { 32 };
-        let busy = |&lanes: &usize| {
-            lanes == 4 || (lanes <= most && 5 * self.units() >= 3 * self.units().next_multiple_of(lanes))
-        };
-        [4, 8, 16, 32, 64, 128, 256].into_iter().filter(busy).collect()
+        let most = if self.stage == Stage::Down { (1024 / self.experts).min(256) } else { 384 / self.streams };
+        let even = [1, 2, 3, 5, 8].map(|steps| lanes_for(self.units().div_ceil(steps)));
+        let usual =
+            [8, 16, 32].into_iter().filter(|&lanes| 5 * self.units() >= 3 * self.units().next_multiple_of(lanes));
+        let mut counts: Vec<_> = even.into_iter().chain(usual).filter(|lanes| (8..=most).contains(lanes)).collect();
+        counts.extend((self.stage == Stage::Down || counts.is_empty()).then_some(4));
+        counts.sort_unstable();
+        counts.dedup();
+        counts
+    }
+
+    /// Teams that make workgroups of about 128 and 256 threads, in whole subgroups if that takes few more.
+    fn team_counts(&self, lanes: usize, fused: bool) -> Vec<usize> {
+        let team = lanes * self.streams;
+        if fused && self.stage == Stage::Down {
+            return [1, 2].into_iter().filter(|&teams| teams == 1 || teams * team * self.experts <= 512).collect();
+        }
+        let whole = 32 >> team.trailing_zeros().min(5);
+        let mut counts = [128_usize, 256]
+            .map(|threads| {
+                let teams = threads.div_ceil(team);
+                Some(teams.next_multiple_of(whole)).filter(|teams| teams * team <= 384).unwrap_or(teams)
+            })
+            .to_vec();
+        counts.dedup();
+        counts
     }
 
     /// Every tile worth trying for windows of up to `capacity` tokens.
@@ -112,20 +138,18 @@ impl Site {
         if self.stage != Stage::Dense {
             modes.push((true, 1));
             modes.extend([2, 4].into_iter().filter(|&group| group < capacity).map(|group| (false, group)));
+        } else if self.normed {
+            modes.push((true, capacity));
         }
         let mut tiles = Vec::new();
         for lanes in self.lane_counts() {
             for &(fused, group) in &modes {
-                let thread_counts = if fused && self.stage == Stage::Down { [32, 64] } else { [128, 256] };
-                for threads in thread_counts
-                    .into_iter()
-                    .filter(|threads| !fused || *threads > 64 || threads * self.experts <= 1024)
-                {
-                    for rows in
-                        [1, 2, 4].into_iter().filter(|&rows| rows == 1 || rows * group * self.matrices <= MOST_SUMS)
-                    {
-                        for staged in [false, true].into_iter().filter(|&staged| !staged || self.has_codebook()) {
-                            tiles.push(Tile { lanes, rows, threads, group, fused, staged });
+                for teams in self.team_counts(lanes, fused) {
+                    for rows in [1, 2, 4, 8] {
+                        let tile = Tile { lanes, rows, teams, group, fused, staged: false };
+                        if rows == 1 || self.has_room_for(&tile) {
+                            tiles.push(tile);
+                            tiles.extend(self.has_codebook().then_some(Tile { staged: true, ..tile }));
                         }
                     }
                 }
@@ -134,46 +158,68 @@ impl Site {
         tiles
     }
 
+    fn has_room_for(&self, tile: &Tile) -> bool {
+        let strands = tile.rows * self.matrices;
+        let unit_words = self.formats.iter().map(|format| format.bytes(256) / 32).max().unwrap_or(0);
+        let teams = tile.teams * if tile.fused && self.stage == Stage::Down { self.experts } else { 1 };
+        let parts = teams * self.streams * tile.lanes / tile.run(4);
+        strands <= 8
+            && strands * tile.group <= MOST_SUMS
+            && strands * unit_words <= MOST_WORDS
+            && parts * strands * tile.group <= MOST_PARTS
+    }
+
     fn default_lanes(&self, class: Class) -> usize {
-        let counts = self.lane_counts();
-        let nearest = |wanted: usize| counts.iter().rfind(|&&lanes| lanes <= wanted).copied().unwrap_or(4);
-        let threads_to_fill = match class {
-            Class::Apple => 1 << 13,
-            Class::Wide => 1 << 16,
-        };
-        let usual = match (class, self.stage) {
+        let sixteens = self.formats.iter().any(|format| matches!(format, Format::IQ2_XS | Format::IQ3_S));
+        let wanted = match (class, self.stage) {
             (Class::Apple, Stage::Down) => 8,
-            (Class::Apple, Stage::GateUp)
-                if self.formats.iter().any(|f| matches!(f, Format::IQ2_XS | Format::IQ3_S)) =>
-            {
-                16
-            }
-            (Class::Apple, _) => 32,
-            (Class::Wide, Stage::Down) => 8,
-            (Class::Wide, _) => 16,
+            (Class::Apple, Stage::GateUp) if sixteens => 16,
+            (Class::Apple, _) => 32.max((1 << 14) / (self.rows * self.streams)),
+            (Class::Wide, _) => usize::MAX,
         };
-        nearest(usual.max(2 * threads_to_fill / (self.rows * self.streams)))
+        let counts = self.lane_counts();
+        counts.iter().rfind(|&&lanes| lanes <= wanted).copied().unwrap_or(counts[0])
     }
 
     fn default_tile(&self, class: Class, lanes: usize, capacity: usize) -> Tile {
         let fused = match self.stage {
-            Stage::Dense => false,
+            Stage::Dense => self.normed && capacity <= 2,
             // Routing in every workgroup pays only where cores would otherwise idle.
             Stage::GateUp => capacity == 1 && class == Class::Wide,
             Stage::Down => capacity == 1,
         };
-        let group = if self.stage == Stage::Dense { capacity } else { capacity.min(MAX_WINDOW / 2) };
-        let plentiful = class == Class::Apple || self.rows * lanes * self.streams >= 1 << 16;
-        let rows = if plentiful && self.matrices == 1 { 2 } else { 1 };
-        let threads = if fused && self.stage == Stage::Down { 32 } else { 128 };
-        Tile { lanes, rows, threads, group, fused, staged: false }
+        let group = if self.stage == Stage::Dense {
+            capacity
+        } else if fused {
+            1
+        } else {
+            capacity.min(MAX_WINDOW / 2)
+        };
+        let strands = match class {
+            Class::Apple => 2,
+            Class::Wide => (self.rows * self.matrices * lanes * self.streams / (1 << 16)).clamp(1, 4),
+        };
+        let teams = self.team_counts(lanes, fused)[0];
+        let tile =
+            |rows| Tile { lanes, rows, teams, group, fused, staged: class == Class::Wide && self.has_codebook() };
+        let fitting = [8, 4, 2]
+            .map(tile)
+            .into_iter()
+            .find(|tile| tile.rows * self.matrices <= strands && self.has_room_for(tile));
+        fitting.unwrap_or(tile(1))
     }
 }
 
+/// At least `units` and at most a tenth more, with as large a power of two in it as that allows.
+pub fn lanes_for(units: usize) -> usize {
+    let padded = [32, 16, 8, 4].map(|run| units.next_multiple_of(run));
+    padded.into_iter().find(|&lanes| 10 * lanes <= 11 * units).unwrap_or(units.next_multiple_of(2))
+}
+
 impl Tile {
-    /// Teams, each on its own rows, in `threads`.
-    pub(super) fn teams(&self, streams: usize) -> usize {
-        self.threads.div_ceil(self.lanes * streams)
+    /// Lanes that shuffles can sum.
+    pub(super) fn run(&self, subgroup: usize) -> usize {
+        subgroup.min(1 << self.lanes.trailing_zeros())
     }
 }
 
@@ -191,18 +237,17 @@ impl fmt::Display for Site {
                 write!(f, ", {count} {what}")?;
             }
         }
-        Ok(())
+        f.write_str(if self.normed { ", normed" } else { "" })
     }
 }
 
 impl fmt::Display for Tile {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{},{},{}", self.lanes, self.rows, self.threads)?;
-        match (self.fused, self.group) {
-            (true, _) => f.write_str(" fused")?,
-            (false, 1) => {}
-            (false, group) => write!(f, " by {group}")?,
+        write!(f, "{},{},{}", self.lanes, self.rows, self.teams)?;
+        if self.group > 1 {
+            write!(f, " by {}", self.group)?;
         }
+        f.write_str(if self.fused { " fused" } else { "" })?;
         f.write_str(if self.staged { " staged" } else { "" })
     }
 }

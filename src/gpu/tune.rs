@@ -3,20 +3,21 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
 
 use super::shader::Library;
 use super::tiles::{Site, Stage, Tile, Tiles};
 use super::{Gpu, GpuExecutor, Settings};
-use crate::executor::{Id, Sampling, Token, Want, Window};
+use crate::executor::{Executor, Id, Sampling, Token, Want, Window};
 use crate::graph::{Graph, Op, Source};
 use crate::{Error, Progress, Result};
 
 const CAPACITIES: [usize; 4] = [1, 2, 4, 8];
 /// Windows timed per candidate.
 const ROUNDS: usize = 5;
+const WARM_UP: Duration = Duration::from_millis(250);
 /// A candidate must take at most this share of the time of the tile in use, so that noise changes nothing.
 const MARGIN: f64 = 0.98;
 
@@ -27,7 +28,7 @@ pub struct Tuned {
     pub site: String,
     /// The window size.
     pub tokens: usize,
-    /// Lanes per row, rows per team and threads per workgroup.
+    /// Lanes per row, rows per team and teams per workgroup.
     pub tile: String,
     /// Per window, with the default tile.
     pub before: Duration,
@@ -79,6 +80,7 @@ pub fn tune(gpu: &Gpu, graph: Arc<Graph>, cache: &Path, progress: &mut dyn FnMut
     let mut chosen = Tiles::default();
     for (done, capacity) in (0..).zip(CAPACITIES) {
         executor.kernels().set_tiles(Tiles::default());
+        executor.warm_up(&graph, capacity)?;
         let defaults = executor.time_sites(&graph, capacity)?;
         // One token settles the lanes, which larger windows must keep.
         for stage in [Stage::Dense, Stage::GateUp, Stage::Down] {
@@ -107,6 +109,17 @@ pub fn tune(gpu: &Gpu, graph: Arc<Graph>, cache: &Path, progress: &mut dyn FnMut
 }
 
 impl GpuExecutor {
+    /// Keeps the GPU busy until its clock is up. It drops within moments of idling, as while shaders compile.
+    pub fn warm_up(&mut self, graph: &Graph, tokens: usize) -> Result<()> {
+        let window = random_window(graph, tokens, 0);
+        self.run(window.clone())?;
+        let start = Instant::now();
+        while start.elapsed() < WARM_UP {
+            self.run(window.clone())?;
+        }
+        Ok(())
+    }
+
     /// Times each site's `wanted` candidates, given the site, its current tile and the candidate.
     /// The current tile comes first. Sites are independent, so all try their n-th candidate in the same windows.
     pub fn try_tiles(
@@ -139,6 +152,7 @@ impl GpuExecutor {
             })
             .collect();
         self.precompile(&rounds, tokens)?;
+        self.warm_up(graph, tokens)?;
         for (round, tiles) in rounds.into_iter().enumerate() {
             self.kernels().set_tiles(tiles);
             let times = self.time_sites(graph, tokens)?;

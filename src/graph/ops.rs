@@ -2,6 +2,7 @@
 
 use super::{Matrix, Value, Vector};
 
+#[allow(clippy::large_enum_variant, reason = "a graph has a few hundred ops")]
 #[derive(Clone, Debug)]
 pub enum Op {
     Feed(Feed),

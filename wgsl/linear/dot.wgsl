@@ -4,31 +4,33 @@
 // and applies it to every token. The order of a sum depends on `tile.lanes` alone, so no other part of the tile,
 // and no window size, changes a bit of it.
 
-// A team's totals lie in workgroup memory as [token][row][matrix][stream][part]; `capacity` is the most tokens.
-#macro totals(tile, capacity, most_matrices, teams, streams)
-  #set parts = [1, tile.lanes // subgroup] | max
-const TEAM = {{tile.lanes * streams}}u;
-const PARTS = {{parts}}u;
-const TEAM_SUMS = {{capacity * tile.rows * most_matrices * streams * parts}}u;
-var<workgroup> sums: array<f32, {{teams}} * TEAM_SUMS>;
+// Declares where a workgroup's sums go, as [team][token][row][matrix][stream][part]. Lanes are summed by shuffles
+// in runs of `tile.run`, each of which leaves a part. `capacity` is the most tokens.
+#macro totals(name, tile, capacity, most_matrices, teams, streams)
+  #set parts = tile.lanes // tile.run
+const {{name}}_PER_TEAM = {{capacity * tile.rows * most_matrices * streams * parts}}u;
+var<workgroup> {{name}}: array<f32, {{teams}} * {{name}}_PER_TEAM>;
 
 // `row` counts from the first team's first.
-fn total(row: u32, token: u32, matrix: u32, matrices: u32, stream: u32) -> f32 {
+fn {{name}}_total(row: u32, token: u32, matrix: u32, matrices: u32, stream: u32) -> f32 {
     let index = (token * {{tile.rows}} + row % {{tile.rows}}) * matrices + matrix;
-    let at = row / {{tile.rows}} * TEAM_SUMS + (index * {{streams}} + stream) * PARTS;
-    var sum = sums[at];
+    let at = row / {{tile.rows}} * {{name}}_PER_TEAM + (index * {{streams}} + stream) * {{parts}};
+    var sum = {{name}}[at];
   #for part in range(1, parts)
-    sum += sums[at + {{part}}];
+    sum += {{name}}[at + {{part}}];
   #endfor
     return sum;
 }
 #endmacro
 
 // Multiplies rows from `first` on (clamped to `last`) by the `tokens` rows `inputs` of the binding `x`.
-#macro dot(name, tile, matrices, x, columns, streams, tokens)
+// The whole workgroup calls it, and runs the statement `meanwhile` while the first weights are on their way.
+#macro dot(name, sums, tile, matrices, x, columns, streams, tokens, meanwhile="")
   #set units = columns // 32
   #set stream_units = units // streams
   #set strands = tile.rows * matrices | length
+  #set parts = tile.lanes // tile.run
+  #set early = tokens <= 2
 fn {{name}}(thread: u32, first: u32, last: u32, inputs: array<u32, {{tokens}}>) {
     let lane = thread % {{tile.lanes}};
     let stream = thread / {{tile.lanes}} % {{streams}};
@@ -45,32 +47,46 @@ fn {{name}}(thread: u32, first: u32, last: u32, inputs: array<u32, {{tokens}}>) 
 
     for (var step = 0u; step < {{(stream_units + tile.lanes - 1) // tile.lanes}}; step++) {
   #if stream_units % tile.lanes
-        if step * {{tile.lanes}} + lane >= {{stream_units}} { break; }
-  #endif
+        let inside = step * {{tile.lanes}} + lane < {{stream_units}};
+        let unit = stream * {{stream_units}} + select(0, step * {{tile.lanes}} + lane, inside);
+  #else
+        let inside = true;
         let unit = stream * {{stream_units}} + step * {{tile.lanes}} + lane;
+  #endif
   #for s in range(strands)
         let unit{{s}} = {{matrices[s % matrices | length].tensor}}_open(place{{s}}, unit);
   #endfor
-  #for half in range(2)
-        {
-    #for i in range(tokens * strands)
-            var part{{i}} = 0.0;
+        if step == 0 { {{meanwhile}} }
+  #for t in range(tokens) if early
+    #for j in range(8)
+        let x{{j}}_{{t}} = {{x}}[inputs[{{t}}] * {{8 * units}} + unit + {{j * units}}];
     #endfor
-    #for j in range(4 * half, 4 * half + 4)
+  #endfor
+        // Compilers move each load down to its use, to save registers, and so wait for one after another.
+        workgroupBarrier(); // FENCE
+
+  #for i in range(tokens * strands)
+        var part{{i}} = 0.0;
+  #endfor
+  #for j in range(8)
+    #for s in range(strands)
+        let w{{j}}_{{s}} = {{matrices[s % matrices | length].tensor}}_four{{j}}(unit{{s}});
+    #endfor
+    #for t in range(tokens)
+      #if not early
+        let x{{j}}_{{t}} = {{x}}[inputs[{{t}}] * {{8 * units}} + unit + {{j * units}}];
+      #endif
       #for s in range(strands)
-            let w{{j}}_{{s}} = {{matrices[s % matrices | length].tensor}}_four{{j}}(unit{{s}});
-      #endfor
-      #for t in range(tokens)
-            let x{{j}}_{{t}} = {{x}}[inputs[{{t}}] * {{8 * units}} + unit + {{j * units}}];
-        #for s in range(strands)
-            part{{t * strands + s}} = chain(w{{j}}_{{s}}, x{{j}}_{{t}}, part{{t * strands + s}});
-        #endfor
+        part{{t * strands + s}} = chain(w{{j}}_{{s}}, x{{j}}_{{t}}, part{{t * strands + s}});
       #endfor
     #endfor
-    #for i in range(tokens * strands)
-            sum{{i}} = fma(unit{{i % strands}}.scale[{{half}}], part{{i}} * {{matrices[i % matrices | length].tensor}}_GAIN, sum{{i}});
-    #endfor
+    #for i in range(tokens * strands) if j % 4 == 3
+      #set W = matrices[i % matrices | length].tensor
+        if {{"true" if j == 7 else W ~ "_HALVES"}} {
+            sum{{i}} = fma(select(0.0, unit{{i % strands}}.scale[{{j // 4}}], inside), part{{i}} * {{W}}_GAIN, sum{{i}});
+            part{{i}} = 0.0;
         }
+    #endfor
   #endfor
     }
 
@@ -78,7 +94,7 @@ fn {{name}}(thread: u32, first: u32, last: u32, inputs: array<u32, {{tokens}}>) 
     var held = 0u;
     var writes = true;
   #set left = namespace(count=tokens * strands)
-  #for mask in [1, 2, 4, 8, 16, 32] if mask < tile.lanes and mask < subgroup
+  #for mask in [1, 2, 4, 8, 16] if mask < tile.run
     let upper{{mask}} = (lane & {{mask}}) != 0;
     #if left.count % 2 == 0
       #set left.count = left.count // 2
@@ -94,9 +110,9 @@ fn {{name}}(thread: u32, first: u32, last: u32, inputs: array<u32, {{tokens}}>) 
     #endif
   #endfor
     if writes {
-        let at = thread / TEAM * TEAM_SUMS + (held * {{streams}} + stream) * PARTS + lane / {{subgroup}};
+        let at = thread / {{tile.lanes * streams}} * {{sums}}_PER_TEAM + (held * {{streams}} + stream) * {{parts}} + lane / {{tile.run}};
   #for i in range(left.count)
-        sums[at + {{i * streams}} * PARTS] = sum{{i}};
+        {{sums}}[at + {{i * streams * parts}}] = sum{{i}};
   #endfor
     }
 }

@@ -6,14 +6,14 @@
 #from "quant/weights.wgsl" import declare
 #include "lib/math.wgsl"
 
-#set threads = teams * tile.lanes * x.streams
+#set threads = tile.teams * tile.lanes * x.streams
 const THREADS = {{threads}}u;
-const ROWS = {{teams * tile.rows}}u; // of a workgroup
+const ROWS = {{tile.teams * tile.rows}}u; // of a workgroup
 
 {{ declare(tensors, codebooks, tile.staged, threads) }}
 {{ steps() }}
-{{ totals(tile, tokens, jobs | map(attribute="matrices") | map("length") | max, teams, x.streams) }}
-{{ input(x) }}
+{{ totals("sums", tile, tokens, jobs | map(attribute="matrices") | map("length") | max, tile.teams, x.streams) }}
+{{ input(x, threads) }}
 
 #for job in jobs
   #set J = job.name
@@ -32,7 +32,7 @@ var<storage, read> {{J}}_normed: array<f32>; // [tokens][streams][rows], interle
 var<storage, read> {{J}}_scales: array<f32>; // [tokens][streams]
   #endif
 
-{{ dot(J ~ "_dot", tile, job.matrices, "x", x.width, x.streams, tokens) }}
+{{ dot(J ~ "_dot", "sums", tile, job.matrices, "x", x.width, x.streams, tokens, "stage_codebooks(thread); begin_input(thread);") }}
 
 // What an item, [token][stream][row of the workgroup], needs besides its product. The bias is last.
 fn {{J}}_inputs(first: u32, item: u32) -> vec4<f32> {
@@ -77,9 +77,7 @@ fn {{J}}_finish(row: u32, item: u32, inputs: vec4<f32>) {
 
 fn {{J}}(thread: u32, first: u32) {
     var inputs = {{J}}_inputs(first, thread);
-    let pending = begin_input(thread);
-    {{J}}_dot(thread, first + thread / TEAM * {{tile.rows}}, {{job.rows - 1}}, array({% for t in range(tokens) %}{{t}}u, {% endfor %}));
-    end_input(thread, pending);
+    {{J}}_dot(thread, first + thread / {{tile.lanes * x.streams}} * {{tile.rows}}, {{job.rows - 1}}, array({% for t in range(tokens) %}{{t}}u, {% endfor %}));
     workgroupBarrier();
     for (var item = thread; item < ROWS * {{copies * tokens}}; item += THREADS) {
         if item != thread { inputs = {{J}}_inputs(first, item); }
@@ -92,10 +90,6 @@ fn {{J}}(thread: u32, first: u32) {
 @compute @workgroup_size(THREADS)
 fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) thread: u32) {
     let group = id.y * {{grid_width}} + id.x;
-#if tile.staged and codebooks
-    stage_codebooks(thread);
-    workgroupBarrier();
-#endif
 #for job in jobs
     {{"" if loop.first else "else "}}if group < {{job.groups.end}} { {{job.name}}(thread, (group - {{job.groups.start}}) * ROWS); }
 #endfor

@@ -1,5 +1,5 @@
-// Mixes a token's (y) experts in rank order for a tile of rows (x), and adds the mix to the residual.
-// Fused, it does the down products itself, with an equal share of its threads on each expert.
+// Mixes a token's (y) experts in rank order for a tile of rows (x), adds the gated shared expert, and adds all that
+// to the residual. Fused, it does the down products itself, with `tile.teams` teams on each expert.
 #from "lib/stream.wgsl" import residual
 #from "linear/dot.wgsl" import dot, steps, totals
 #from "quant/weights.wgsl" import declare
@@ -9,76 +9,75 @@
 const THREADS = {{threads}}u;
 const ROWS = {{rows}}u; // of a workgroup
 const WIDTH = {{width}}u;
-const ITEMS = ROWS * {{add.streams}};
+const ITEMS = ROWS * {{add.streams}}; // [stream][row of the workgroup]
 
 var<storage, read> groups: array<Group>; // [tokens][TOP_K]
 var<storage, read> down_bias: array<f32>; // [experts][WIDTH]
+var<storage, read> shared_out: array<f32>; // [tokens][WIDTH]
 var<storage, read> shared_gate: array<f32>; // [tokens]
 {{ residual("mixed", add) }}
 
 #if tile.fused
 var<storage, read> hidden: array<vec4<f32>>; // [tokens][TOP_K][columns / 4], interleaved
-var<storage, read> shared_hidden: array<vec4<f32>>; // [tokens][shared columns / 4], interleaved
+var<workgroup> weights: array<f32, TOP_K>;
 
 {{ declare(tensors, codebooks, tile.staged, threads) }}
 {{ steps() }}
-{{ totals(tile, 1, 1, threads // tile.lanes, 1) }}
-{{ dot("multiply", tile, [down], "hidden", columns, 1, 1) }}
-  #if shared
-{{ dot("multiply_shared", tile, [shared.down], "shared_hidden", shared.columns, 1, 1) }}
-  #endif
+{{ totals("sums", tile, 1, 1, top_k * tile.teams, 1) }}
+{{ dot("multiply", "sums", tile, [down], "hidden", columns, 1, 1, "stage_codebooks(thread);") }}
 
-// Rank TOP_K is the shared expert.
-fn down(token: u32, rank: u32, row: u32) -> f32 { return total(rank * ROWS + row % ROWS, 0, 0, 1, 0); }
+fn down(token: u32, rank: u32, row: u32) -> f32 { return sums_total(rank * ROWS + row % ROWS, 0, 0, 1, 0); }
+fn weight(token: u32, rank: u32) -> f32 { return weights[rank]; }
 #else
-var<storage, read> products: array<f32>; // [tokens][TOP_K][WIDTH], then the shared [tokens][WIDTH]
+var<storage, read> products: array<f32>; // [tokens][TOP_K][WIDTH]
 
-fn down(token: u32, rank: u32, row: u32) -> f32 {
-    return products[select(token * TOP_K + rank, {{tokens}} * TOP_K + token, rank == TOP_K) * WIDTH + row];
-}
+fn down(token: u32, rank: u32, row: u32) -> f32 { return products[(token * TOP_K + rank) * WIDTH + row]; }
+fn weight(token: u32, rank: u32) -> f32 { return groups[token * TOP_K + rank].weight; }
 #endif
 
-fn mix_experts(token: u32, row: u32) -> f32 {
+// What an item needs besides the products.
+struct Fetched { stream: vec3<f32>, shared_out: f32, shared_gate: f32 }
+
+fn fetch(token: u32, first: u32, item: u32) -> Fetched {
+    let row = first + item % ROWS;
+    if item >= ITEMS || row >= WIDTH { return Fetched(); }
+    return Fetched(
+        mixed_fetch(token, item / ROWS, row),
+        {{"shared_out[token * WIDTH + row]" if has_shared else "0.0"}},
+        {{"shared_gate[token]" if has_shared_gate else "0.0"}},
+    );
+}
+
+fn mix_experts(token: u32, row: u32, fetched: Fetched) -> f32 {
     var sum = 0.0;
 #for rank in range(top_k)
-    let group{{rank}} = &groups[token * TOP_K + {{rank}}];
-    let y{{rank}} = down(token, {{rank}}, row){{" + down_bias[group" ~ rank ~ ".expert * WIDTH + row]" if down_biased else ""}};
-    sum = fma(group{{rank}}.weight, y{{rank}}, sum);
+    let y{{rank}} = down(token, {{rank}}, row){{" + down_bias[groups[token * TOP_K + " ~ rank ~ "].expert * WIDTH + row]" if down_biased else ""}};
+    sum = fma(weight(token, {{rank}}), y{{rank}}, sum);
 #endfor
-#if shared
-    sum = fma({{"sigmoid(shared_gate[token])" if shared.gated else "1.0"}}, down(token, TOP_K, row), sum);
+#if has_shared
+    sum = fma({{"sigmoid(fetched.shared_gate)" if has_shared_gate else "1.0"}}, fetched.shared_out, sum);
 #endif
     return sum;
-}
-
-// An item is [stream][row of the workgroup].
-fn fetch(token: u32, first: u32, item: u32) -> vec3<f32> {
-    if item >= ITEMS || first + item % ROWS >= WIDTH { return vec3(0.0); }
-    return mixed_fetch(token, item / ROWS, first + item % ROWS);
 }
 
 @compute @workgroup_size(THREADS)
 fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) thread: u32) {
     let token = id.y;
     let first = id.x * ROWS;
+#if tile.fused
+    let rank = thread / {{tile.teams * tile.lanes}};
+    let group = groups[token * TOP_K + rank];
+#endif
     var fetched = fetch(token, first, thread);
 #if tile.fused
-    let rank = thread / {{teams}} / TEAM;
-    let own = first + thread / TEAM % {{teams}} * {{tile.rows}};
-    let base = groups[token * TOP_K + min(rank, TOP_K - 1)].slot * WIDTH;
-  #if tile.staged and codebooks
-    stage_codebooks(thread);
-    workgroupBarrier();
-  #endif
-    if rank < TOP_K { multiply(thread, base + own, base + WIDTH - 1, array(token * TOP_K + rank)); }
-  #if shared
-    else { multiply_shared(thread, own, WIDTH - 1, array(token)); }
-  #endif
+    let own = first + thread / {{tile.lanes}} % {{tile.teams}} * {{tile.rows}};
+    multiply(thread, group.slot * WIDTH + own, group.slot * WIDTH + WIDTH - 1, array(token * TOP_K + rank));
+    if thread % {{tile.teams * tile.lanes}} == 0 { weights[rank] = group.weight; }
     workgroupBarrier();
 #endif
     for (var item = thread; item < ITEMS; item += THREADS) {
         if item != thread { fetched = fetch(token, first, item); }
         let row = first + item % ROWS;
-        if row < WIDTH { mixed_add(token, item / ROWS, row, fetched, mix_experts(token, row)); }
+        if row < WIDTH { mixed_add(token, item / ROWS, row, fetched.stream, mix_experts(token, row, fetched)); }
     }
 }

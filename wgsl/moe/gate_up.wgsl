@@ -7,12 +7,13 @@
 #include "lib/math.wgsl"
 #include "moe/group.wgsl"
 
-#set threads = teams * tile.lanes * x.streams
+#set threads = tile.teams * tile.lanes * x.streams
 const THREADS = {{threads}}u;
-const ROWS = {{teams * tile.rows}}u; // of a workgroup
+const ROWS = {{tile.teams * tile.rows}}u; // of a workgroup
 const WIDTH = {{hidden.width}}u;
 
 #if tile.fused
+  #set kept = 1
   #include "moe/choose.wgsl"
 #endif
 var<storage, {{"read_write" if tile.fused else "read"}}> groups: array<Group>; // [tokens][TOP_K]
@@ -22,9 +23,12 @@ var<storage, read_write> hidden: array<f32>; // [tokens][TOP_K][WIDTH], interlea
 
 {{ declare(tensors, codebooks, tile.staged, threads) }}
 {{ steps() }}
-{{ totals(tile, group_size, 2, teams, x.streams) }}
-{{ input(x) }}
-{{ grouped("multiply", tile, [gate, up], "x", x.width, x.streams, group_size, top_k) }}
+{{ totals("sums", tile, group_size, 2, tile.teams, x.streams) }}
+{{ input(x, threads) }}
+{{ grouped("multiply", tile, [gate, up], "x", x.width, x.streams, group_size, top_k, "stage_codebooks(thread); begin_input(thread);") }}
+#if shared
+  #include "moe/shared.wgsl"
+#endif
 
 fn activate(gate: f32, up: f32) -> f32 {
 #if clamped
@@ -36,31 +40,32 @@ fn activate(gate: f32, up: f32) -> f32 {
 }
 
 @compute @workgroup_size(THREADS)
-fn main(
-    @builtin(workgroup_id) id: vec3<u32>,
-    @builtin(local_invocation_index) thread: u32,
-    @builtin(subgroup_size) size: u32,
-) {
-    let pending = begin_input(thread);
+fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) thread: u32) {
+#if shared
+    if id.y < {{shared.grid_rows}} {
+        shared_down(thread, id.y * ((WIDTH + ROWS - 1) / ROWS) + id.x);
+        return;
+    }
+#endif
+    let leader = id.y - {{shared.grid_rows if shared else 0}};
 #if tile.fused
-    // One workgroup of each token ranks all the way, and writes the groups for the down product.
-    let records = id.x == 0 && id.y % TOP_K == TOP_K - 1;
-    stage_codebooks(thread);
-    if thread < size { choose(id.y / TOP_K, thread, id.y % TOP_K + 1); }
-    workgroupBarrier();
-    let group = Group(chosen[id.y], slot_of(chosen[id.y]), 0.0, 1, vec2(id.y));
+    let token = leader / TOP_K;
+    choose(thread, token, 1);
+    let expert = chosen[leader % TOP_K];
+    let group = Group(expert, slot_of(expert), 0.0, 1, vec2(leader));
+    // One workgroup of each token writes the groups for the down product.
+    if id.x == 0 && leader % TOP_K == 0 {
+        let lone = lone_group(thread, token, 1);
+        if thread < TOP_K { groups[leader + thread] = lone; }
+    }
 #else
-    let group = groups[id.y];
+    let group = groups[leader];
     if group.count == 0 { return; }
-  #if tile.staged and codebooks
-    stage_codebooks(thread);
-    workgroupBarrier();
-  #endif
 #endif
 
     let first = id.x * ROWS;
-    multiply(thread, group.slot * WIDTH + first + thread / TEAM * {{tile.rows}}, group.slot * WIDTH + WIDTH - 1, group);
-    end_input(thread, pending);
+    let own = first + thread / {{tile.lanes * x.streams}} * {{tile.rows}};
+    multiply(thread, group.slot * WIDTH + own, group.slot * WIDTH + WIDTH - 1, group);
     workgroupBarrier();
 
     for (var item = thread; item < ROWS * group.count; item += THREADS) {
@@ -72,8 +77,4 @@ fn main(
 #endfor
         hidden[{{ place(hidden, "pair", "row") }}] = activate(gate, up);
     }
-#if tile.fused
-    let back = THREADS - 1 - thread;
-    if records && back < TOP_K { groups[id.y - back] = lone_group(id.y - back); }
-#endif
 }

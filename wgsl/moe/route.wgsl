@@ -1,36 +1,49 @@
-// Routes a window, a subgroup per token, and then groups its pairs by expert, a thread per pair.
+// Routes a window, and then groups its pairs by expert, a thread per pair.
 #include "lib/math.wgsl"
 #include "lib/window.wgsl"
 #include "moe/group.wgsl"
+#set kept = tokens
 #include "moe/choose.wgsl"
 
 var<storage, read_write> groups: array<Group>; // [tokens][TOP_K]
+// Per expert: a bit for each token that chose it, and a nibble for its rank there. Their order does not matter.
+var<workgroup> choosers: array<atomic<u32>, EXPERTS>;
+var<workgroup> ranks: array<atomic<u32>, EXPERTS>;
 
-@compute @workgroup_size({{threads}})
-fn main(@builtin(local_invocation_index) thread: u32, @builtin(subgroup_size) size: u32) {
-    for (var token = thread / size; token < window.count; token += {{threads}} / size) {
-        choose(token, thread, TOP_K);
+@compute @workgroup_size({{32 * tokens}})
+fn main(@builtin(local_invocation_index) thread: u32) {
+    for (var first = 0u; first < window.count; first += ROUTED) {
+        choose(thread, first, min(window.count - first, ROUTED));
+    }
+    let works = thread < window.count * TOP_K;
+#if group_size > 1
+    if works {
+        atomicStore(&choosers[chosen[thread]], 0u);
+        atomicStore(&ranks[chosen[thread]], 0u);
+    }
+#endif
+    var group = lone_group(thread, 0, window.count);
+
+#if group_size > 1
+    let token = thread / TOP_K;
+    if works {
+        atomicOr(&choosers[group.expert], 1u << token);
+        atomicOr(&ranks[group.expert], (thread % TOP_K) << (4 * token));
     }
     workgroupBarrier();
-    if thread >= window.count * TOP_K { return; }
-
-    var group = lone_group(thread);
-#if group_size > 1
-    var earlier = 0u;
-  #for token in range(tokens)
-    var pair{{token}} = ABSENT;
-    #for rank in range(top_k)
-    pair{{token}} = select(pair{{token}}, {{token * top_k + rank}}u, chosen[{{token * top_k + rank}}] == group.expert);
-    #endfor
-    if pair{{token}} < thread {
-        earlier++;
-    } else if pair{{token}} != thread && pair{{token}} < window.count * TOP_K && group.count < {{group_size}} {
-        let change = (pair{{token}} ^ thread) << (group.count % 4 * 8);
-        group.members ^= select(vec2(change, 0), vec2(0, change), group.count >= 4);
+    if !works { return; }
+    let all = atomicLoad(&choosers[group.expert]);
+    var later = all & (0xfffffffeu << token);
+  #for index in range(1, group_size)
+    if later != 0 {
+        let other = firstTrailingBit(later);
+        let pair = other * TOP_K + ((atomicLoad(&ranks[group.expert]) >> (4 * other)) & 15);
+        group.members[{{index // 4}}] ^= (pair ^ thread) << {{index % 4 * 8}};
         group.count++;
+        later &= later - 1;
     }
   #endfor
-    if earlier % {{group_size}} != 0 { group.count = 0; }
+    if countOneBits(all & ((1u << token) - 1)) % {{group_size}} != 0 { group.count = 0; }
 #endif
-    groups[thread] = group;
+    if works { groups[thread] = group; }
 }

@@ -2,6 +2,7 @@
 // a shift by 1/8 (16), and four 16-bit words: a 3-bit factor per 16 weights, and on top a nibble of the f16 scale.
 // Entries are those of IQ1_S.
 #from "quant/loads.wgsl" import words
+#set decoder.halves = true
 {{ words(tensor, 4, []) }}
 
 struct {{W}}_Unit { scale: vec2<f32>, indices: u32, top: u32 }

@@ -1,6 +1,7 @@
 // 256 weights in 82 bytes: an f16 scale, an index per 8 weights (32), signs (32), the indices' top two bits (8),
 // a 4-bit factor per 16 weights (8).
 #from "quant/loads.wgsl" import words
+#set decoder.halves = true
 {{ words(tensor, 2, [1]) }}
 
 struct {{W}}_Unit { scale: vec2<f32>, indices: u32, top: u32, signs: u32 }

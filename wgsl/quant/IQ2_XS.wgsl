@@ -1,5 +1,6 @@
 // 256 weights in 74 bytes: an f16 scale, a 9-bit index and 7 signs per 8 weights (64), a 4-bit factor per 16 (8).
 #from "quant/loads.wgsl" import words
+#set decoder.halves = true
 {{ words(tensor, 2, [2]) }}
 
 struct {{W}}_Unit { scale: vec2<f32>, codes: array<u32, 2> }

@@ -1,5 +1,6 @@
 // 256 weights in 110 bytes: third bits (32), low two bits (64), a 6-bit factor per 16 weights (12), an f16 scale.
 #from "quant/loads.wgsl" import words
+#set decoder.halves = true
 {{ words(tensor, 2, [8]) }}
 
 struct {{W}}_Unit { scale: vec2<f32>, index: u32, low: array<u32, 8>, third: array<u32, 8> }

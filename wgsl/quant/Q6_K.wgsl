@@ -1,5 +1,6 @@
 // 256 weights in 210 bytes: low nibbles (128), top two bits (64), a signed factor per 16 weights (16), an f16 scale.
 #from "quant/loads.wgsl" import words
+#set decoder.halves = true
 {{ words(tensor, 2, [8]) }}
 
 struct {{W}}_Unit { scale: vec2<f32>, index: u32, low: array<u32, 8>, top: array<u32, 8> }

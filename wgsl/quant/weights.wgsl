@@ -2,6 +2,7 @@
 //   W_open(row: Place, unit: u32) -> W_Unit   loads a unit of 32 consecutive weights
 //   W_four0 … W_four7(W_Unit) -> vec4<f32>    decode four of them
 //   W_Unit.scale: vec2<f32>                   multiplies the first and the last 16
+//   decoder.halves                            (optional) says that those two may differ
 //   decoder.gain                              (optional) multiplies them first, where the scale lacks the range
 // and W_row(row: u32) -> Place finds a row. Kernels with codebooks call `stage_codebooks` before a barrier.
 
@@ -38,8 +39,9 @@ fn {{W}}_row(row: u32) -> Place {
     return Place(row / {{tensor.bank_rows}}, row % {{tensor.bank_rows}} * {{tensor.row_bytes}});
   #endif
 }
-  #set decoder = namespace(gain=1)
+  #set decoder = namespace(gain=1, halves=false)
   #include "quant/" ~ tensor.format ~ ".wgsl"
 const {{W}}_GAIN = {{decoder.gain}};
+const {{W}}_HALVES = {{"true" if decoder.halves else "false"}};
 #endfor
 #endmacro

@@ -5,170 +5,188 @@ use super::tensors::Tensors;
 use super::values::layout;
 use super::{Planner, bindings, per_token};
 use crate::Result;
-use crate::gpu::plan::{Bindings, Resource, Work};
-use crate::gpu::tiles::{Site, Stage, Tile};
-use crate::graph::{Activation, Matrix, Moe};
+use crate::gpu::plan::{Extent, Resource, Work};
+use crate::gpu::tiles::{Site, Stage, Tile, lanes_for};
+use crate::graph::{Activation, Matrix, Moe, SharedExpert, UNIT};
 
 /// Threads, and rows, in a workgroup that only combines.
 const COMBINE_THREADS: usize = 64;
 
-/// One of the layer's two products.
-struct Product {
-    site: Site,
-    tile: Tile,
-    tensors: Tensors,
-    parameters: Json,
+/// What gate/up hands on to the down product.
+struct Activated {
+    groups: Resource,
+    group_size: usize,
+    hidden: Resource,
+    shared_out: Option<Resource>,
 }
 
 impl Planner<'_> {
     pub(super) fn moe(&mut self, op: &Moe) -> Result<()> {
-        let (experts, top_k) = (op.scores.width, op.top_k);
-        let x = self.operand(op.x)?;
-        let gate_up = self.product(Stage::GateUp, op, x.streams());
-        let mut down = self.product(Stage::Down, op, 1);
+        let streams = self.operand(op.x)?.streams();
+        let sites = [
+            site(Stage::GateUp, op, &[&op.gate.matrix, &op.up.matrix], streams),
+            site(Stage::Down, op, &[&op.down.matrix], 1),
+        ];
+        let [gate_up, down] = sites.map(|site| (self.tile(&site), site));
         // Both products walk the same groups.
-        let group_size = if down.tile.fused { gate_up.tile.group } else { gate_up.tile.group.min(down.tile.group) };
-        down.parameters["group_size"] = group_size.into();
+        let group_size = if down.0.fused { gate_up.0.group } else { gate_up.0.group.min(down.0.group) };
+        let activated = self.gate_up(op, gate_up, group_size)?;
+        self.down(op, down, activated)
+    }
 
-        let routing = Routing { scores: self.read(op.scores)?, experts, top_k, residency: None };
-        let groups = if gate_up.tile.fused {
-            self.groups(top_k)
-        } else {
-            self.route(&routing, group_size, Some(gate_up.site.clone()))
-        };
-        let width = op.down.matrix.columns();
+    fn gate_up(&mut self, op: &Moe, (tile, site): (Tile, Site), group_size: usize) -> Result<Activated> {
+        let (top_k, width) = (op.top_k, op.down.matrix.columns());
+        let (input, mut bindings) = self.measured(op.x, None)?.as_input(op.x.width);
+        let routing = Routing { scores: self.read(op.scores)?, experts: op.scores.width, top_k, residency: None };
+        let groups = if tile.fused { self.groups(top_k) } else { self.route(&routing, group_size, Some(site.clone())) };
         let hidden = self.scratch(top_k * width);
+        let shared_hidden = op.shared.as_ref().map(|shared| self.operand(shared.hidden)).transpose()?;
+        let shared_out = op.shared.as_ref().map(|shared| self.scratch(shared.down.rows));
 
-        let (input, mut bindings) = x.as_input(op.x.width);
+        let mut tensors = Tensors::default();
+        let across = width.div_ceil(tile.teams * tile.rows);
+        let (shared, shared_rows) = op.shared.as_ref().map_or((Json::Null, 0), |shared| {
+            self.shared_down(shared, &mut tensors, tile.teams * tile.lanes * site.streams, group_size, across)
+        });
         let (mut parameters, routing_bindings) = routing.describe(self.capacity);
+        let own = json!({
+            "x": input,
+            "gate": tensors.view(&op.gate.matrix),
+            "up": tensors.view(&op.up.matrix),
+            "tile": tensors.tile(self.target, tile),
+            "hidden": layout(width, true),
+            "group_size": group_size,
+            "gate_biased": op.gate.bias.is_some(),
+            "up_biased": op.up.bias.is_some(),
+            "clamped": op.activation == Activation::ClampedSwiGlu,
+            "shared": shared,
+        });
+        merge(&mut parameters, own);
         bindings.extend(routing_bindings);
         bindings.extend(bindings![
             "groups" => groups.clone(),
             "hidden" => hidden.clone(),
             "gate_bias" => op.gate.bias.as_ref().map(Resource::from),
             "up_bias" => op.up.bias.as_ref().map(Resource::from),
+            "shared_hidden" => shared_hidden.map(|stored| stored.resource),
+            "shared_out" => shared_out.clone(),
         ]);
-        let own = json!({
-            "x": input,
-            "hidden": layout(width, true),
-            "group_size": group_size,
-            "gate_biased": op.gate.bias.is_some(),
-            "up_biased": op.up.bias.is_some(),
-            "clamped": op.activation == Activation::ClampedSwiGlu,
-        });
-        merge(&mut parameters, own);
-        let across = width.div_ceil(gate_up.rows());
-        let bytes = width * (op.gate.matrix.row_bytes() + op.up.matrix.row_bytes());
-        let site = gate_up.declare(self, &mut parameters, &mut bindings);
-        self.launch("gate/up", "moe/gate_up.wgsl", parameters, bindings, move |extent| Work {
-            grid: [across, extent.tokens * top_k, 1],
-            bytes: bytes * distinct(experts, top_k, extent.tokens),
-        })
-        .site = Some(site);
+        tensors.declare(self.target, &mut parameters, &mut bindings);
 
-        self.down(op, down, group_size, groups, hidden)
+        let routed_bytes = bytes_read(op, &[&op.gate.matrix, &op.up.matrix]);
+        let shared_bytes = op.shared.as_ref().map_or(0, |shared| shared.down.rows * shared.down.row_bytes());
+        let work = move |extent: Extent| Work {
+            grid: [across, shared_rows + extent.tokens * top_k, 1],
+            bytes: shared_bytes + routed_bytes(extent),
+        };
+        self.launch("gate/up", "moe/gate_up.wgsl", parameters, bindings, work).site = Some(site);
+        Ok(Activated { groups, group_size, hidden, shared_out })
     }
 
-    fn down(&mut self, op: &Moe, down: Product, group_size: usize, groups: Resource, hidden: Resource) -> Result<()> {
-        let (experts, top_k, shared) = (op.scores.width, op.top_k, op.shared.as_ref());
-        let width = op.down.matrix.rows / experts;
-        let (fused, slots, rows) = (down.tile.fused, down.site.experts, down.rows());
-        let shared_hidden = shared.map(|shared| self.operand(shared.hidden)).transpose()?;
-        let products = (!fused).then(|| self.scratch(slots * width));
+    /// What `wgsl/moe/shared.wgsl` needs, in workgroups of `threads`, and the rows it takes of a grid `across` wide.
+    fn shared_down(
+        &self,
+        shared: &SharedExpert,
+        tensors: &mut Tensors,
+        threads: usize,
+        group: usize,
+        across: usize,
+    ) -> (Json, usize) {
+        let (units, width) = (shared.hidden.width / UNIT, shared.down.rows);
+        let lanes = lanes_for(units.div_ceil(units.div_ceil(64))).next_multiple_of(4);
+        let tile = Tile { lanes, rows: 2, teams: threads / lanes, group, fused: false, staged: false };
+        let grid_rows = (width.div_ceil(tile.teams * tile.rows) * self.capacity / group).div_ceil(across);
+        let described = json!({
+            "down": tensors.view(&shared.down),
+            "tile": tensors.tile(self.target, tile),
+            "columns": shared.hidden.width,
+            "width": width,
+            "grid_rows": grid_rows,
+        });
+        (described, grid_rows)
+    }
 
+    fn down(&mut self, op: &Moe, (tile, site): (Tile, Site), activated: Activated) -> Result<()> {
+        let Activated { groups, group_size, hidden, shared_out } = activated;
+        let (top_k, width, rows) = (op.top_k, op.down.matrix.rows / op.scores.width, tile.teams * tile.rows);
+        let products = (!tile.fused).then(|| self.scratch(top_k * width));
+
+        let mut tensors = Tensors::default();
+        let mut product = json!({
+            "down": tensors.view(&op.down.matrix),
+            "tile": tensors.tile(self.target, tile),
+            "columns": op.down.matrix.columns(),
+            "top_k": top_k,
+            "width": width,
+        });
+        let mut product_bindings =
+            bindings!["hidden" => hidden, "groups" => groups.clone(), "products" => products.clone()];
+        tensors.declare(self.target, &mut product, &mut product_bindings);
+        let (bytes, groups_per_token) = (bytes_read(op, &[&op.down.matrix]), if tile.fused { 1 } else { top_k });
+        let work = move |extent: Extent| Work {
+            grid: [width.div_ceil(rows), extent.tokens * groups_per_token, 1],
+            bytes: bytes(extent),
+        };
+
+        let shared_gate = self.read_if(op.shared.as_ref().and_then(|shared| shared.gate))?;
         let (add, mut bindings) = self.residual("mixed", &op.residual, width, op.out)?;
-        bindings.extend(bindings![
-            "groups" => groups.clone(),
-            "products" => products.clone(),
-            "down_bias" => op.down.bias.as_ref().map(Resource::from),
-            "shared_gate" => self.read_if(shared.and_then(|shared| shared.gate))?,
-        ]);
         let mut combine = json!({
-            "tokens": self.capacity,
             "top_k": top_k,
             "width": width,
             "add": add,
             "down_biased": op.down.bias.is_some(),
+            "has_shared": shared_out.is_some(),
+            "has_shared_gate": shared_gate.is_some(),
             "tile": { "fused": false },
-            "shared": down.parameters["shared"],
-            "threads": if fused { slots * down.tile.threads } else { COMBINE_THREADS },
-            "rows": if fused { rows } else { COMBINE_THREADS },
+            "threads": if tile.fused { top_k * tile.teams * tile.lanes } else { COMBINE_THREADS },
+            "rows": if tile.fused { rows } else { COMBINE_THREADS },
         });
+        bindings.extend(bindings![
+            "groups" => groups,
+            "products" => products,
+            "down_bias" => op.down.bias.as_ref().map(Resource::from),
+            "shared_out" => shared_out,
+            "shared_gate" => shared_gate,
+        ]);
 
-        let shared_groups = if shared.is_some() && !fused { self.capacity / group_size } else { 0 };
-        let mut parameters =
-            json!({ "tokens": self.capacity, "top_k": top_k, "width": width, "shared_groups": shared_groups });
-        let mut inputs = bindings!["hidden" => hidden, "shared_hidden" => shared_hidden.map(|stored| stored.resource)];
-        let site = down.declare(self, &mut parameters, &mut inputs);
-        let expert_bytes = width * op.down.matrix.row_bytes();
-        let shared_bytes = shared.map_or(0, |shared| width * shared.down.row_bytes());
-        let groups_per_token = if fused { 1 } else { top_k };
-        let work = move |extent: crate::gpu::plan::Extent| Work {
-            grid: [width.div_ceil(rows), shared_groups + extent.tokens * groups_per_token, 1],
-            bytes: shared_bytes + expert_bytes * distinct(experts, top_k, extent.tokens),
-        };
-
-        if fused {
-            merge(&mut combine, parameters);
-            bindings.extend(inputs);
+        if tile.fused {
+            merge(&mut combine, product);
+            bindings.extend(product_bindings);
             self.launch("down", "moe/combine.wgsl", combine, bindings, work).site = Some(site);
         } else {
-            inputs.extend(bindings!["groups" => groups, "products" => products]);
-            self.launch("down", "moe/down.wgsl", parameters, inputs, work).site = Some(site.clone());
+            product["group_size"] = group_size.into();
+            self.launch("down", "moe/down.wgsl", product, product_bindings, work).site = Some(site.clone());
             self.launch("combine", "moe/combine.wgsl", combine, bindings, per_token(width.div_ceil(COMBINE_THREADS)))
                 .site = Some(site);
         }
         Ok(())
     }
+}
 
-    fn product(&self, stage: Stage, op: &Moe, streams: usize) -> Product {
-        let mut tensors = Tensors::default();
-        let shared = op.shared.as_ref().filter(|_| stage == Stage::Down);
-        let (matrix, mut parameters): (&Matrix, _) = if stage == Stage::GateUp {
-            (&op.gate.matrix, json!({ "gate": tensors.view(&op.gate.matrix), "up": tensors.view(&op.up.matrix) }))
-        } else {
-            (&op.down.matrix, json!({ "down": tensors.view(&op.down.matrix), "columns": op.down.matrix.columns() }))
-        };
-        parameters["shared"] = shared
-            .map(|shared| json!({ "down": tensors.view(&shared.down), "columns": shared.hidden.width, "gated": shared.gate.is_some() }))
-            .into();
-        let experts = op.top_k + usize::from(shared.is_some());
-        let site = Site {
-            stage,
-            formats: tensors.formats(),
-            columns: matrix.columns(),
-            streams,
-            rows: matrix.rows / op.scores.width * experts,
-            matrices: if stage == Stage::GateUp { 2 } else { 1 },
-            experts,
-        };
-        let tile = self.tile(&site);
-        Product { site, tile: Tile { staged: tile.staged && tensors.can_stage(), ..tile }, tensors, parameters }
+fn site(stage: Stage, op: &Moe, matrices: &[&Matrix], streams: usize) -> Site {
+    let mut formats: Vec<_> = matrices.iter().map(|matrix| matrix.tensor.format).collect();
+    formats.dedup();
+    Site {
+        stage,
+        formats,
+        columns: matrices[0].columns(),
+        streams,
+        rows: matrices[0].rows / op.scores.width * op.top_k,
+        matrices: matrices.len(),
+        experts: op.top_k,
+        normed: false,
     }
 }
 
-impl Product {
-    /// Of one expert, in a workgroup.
-    fn rows(&self) -> usize {
-        self.tile.teams(self.site.streams) * self.tile.rows
-    }
-
-    fn declare(self, planner: &Planner, parameters: &mut Json, bindings: &mut Bindings) -> Site {
-        merge(parameters, self.parameters);
-        merge(parameters, json!({ "tile": self.tile, "teams": self.tile.teams(self.site.streams) }));
-        self.tensors.declare(planner.target, parameters, bindings);
-        self.site
-    }
+/// What a window reads of these expert matrices, if its tokens are routed at random.
+fn bytes_read(op: &Moe, matrices: &[&Matrix]) -> impl Fn(Extent) -> usize + use<> {
+    let all: usize = matrices.iter().map(|matrix| matrix.rows * matrix.row_bytes()).sum();
+    let passed_over = 1.0 - op.top_k as f64 / op.scores.width as f64;
+    move |extent| (all as f64 * (1.0 - passed_over.powi(extent.tokens as i32))) as usize
 }
 
 fn merge(parameters: &mut Json, more: Json) {
     if let (Json::Object(parameters), Json::Object(more)) = (parameters, more) {
         parameters.extend(more);
     }
-}
-
-/// The experts that `tokens` tokens reach if they are routed at random.
-fn distinct(experts: usize, top_k: usize, tokens: usize) -> usize {
-    let missed = (1.0 - top_k as f64 / experts as f64).powi(tokens as i32);
-    (experts as f64 * (1.0 - missed)).round() as usize
 }

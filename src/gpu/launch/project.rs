@@ -1,12 +1,12 @@
 use serde_json::{Value as Json, json};
 
 use super::tensors::Tensors;
-use super::values::layout;
-use super::{Planner, bindings, unreadable};
+use super::values::{Stored, layout};
+use super::{Planner, bindings, per_token, unreadable};
 use crate::Result;
 use crate::gpu::plan::{Bindings, Resource, Work};
-use crate::gpu::tiles::{Site, Stage, Tile};
-use crate::graph::{Finish, Matrix, Project, Projection};
+use crate::gpu::tiles::{Site, Stage};
+use crate::graph::{Finish, Matrix, Project, Projection, Value};
 
 /// A vocabulary has more rows than a dispatch has workgroups in one dimension.
 const GRID_WIDTH: usize = 1 << 15;
@@ -14,7 +14,7 @@ const GRID_WIDTH: usize = 1 << 15;
 impl Planner<'_> {
     pub(super) fn project(&mut self, op: &Project) -> Result<()> {
         let x = self.operand(op.x)?;
-        let (input, mut bindings) = x.as_input(op.x.width);
+        let mut bindings = Bindings::new();
         let mut tensors = Tensors::default();
         let mut jobs = Vec::new();
         let (mut bytes, mut most_matrices) = (0, 1);
@@ -35,28 +35,45 @@ impl Planner<'_> {
             rows: op.parts.iter().map(rows).sum(),
             matrices: most_matrices,
             experts: 1,
+            normed: x.norm.as_ref().is_some_and(|norm| !norm.published),
         };
         let tile = self.tile(&site);
-        let tile = Tile { staged: tile.staged && tensors.can_stage(), ..tile };
-        let teams = tile.teams(x.streams());
+        let (input, more) = if tile.fused { x } else { self.measured(op.x, Some(&site))? }.as_input(op.x.width);
+        bindings.extend(more);
         let mut groups = 0;
         for (job, part) in jobs.iter_mut().zip(&op.parts) {
             let start = groups;
-            groups += rows(part).div_ceil(teams * tile.rows);
+            groups += rows(part).div_ceil(tile.teams * tile.rows);
             job["groups"] = json!(start..groups);
         }
         let grid = [groups.div_ceil(groups.div_ceil(GRID_WIDTH)), groups.div_ceil(GRID_WIDTH), 1];
 
         let mut parameters = json!({
-            "tokens": self.capacity, "x": input, "tile": tile, "teams": teams, "jobs": jobs, "grid_width": grid[0],
+            "tokens": self.capacity, "x": input, "tile": tensors.tile(self.target, tile), "jobs": jobs, "grid_width": grid[0],
         });
         tensors.declare(self.target, &mut parameters, &mut bindings);
         self.launch(op.name, "linear/project.wgsl", parameters, bindings, move |_| Work { grid, bytes }).site =
             Some(site);
-        if let Some(norm) = self.operands.get_mut(&op.x).and_then(|x| x.norm.as_mut()) {
+        self.mark_published(op.x);
+        Ok(())
+    }
+
+    /// A product's input, with the 1/RMS of any norm published.
+    pub(super) fn measured(&mut self, value: Value, site: Option<&Site>) -> Result<Stored> {
+        let x = self.operand(value)?;
+        if x.norm.as_ref().is_some_and(|norm| !norm.published) {
+            let (input, bindings) = x.as_input(value.width);
+            self.launch("norm", "linear/measure.wgsl", json!({ "x": input }), bindings, per_token(x.streams())).site =
+                site.cloned();
+            self.mark_published(value);
+        }
+        self.operand(value)
+    }
+
+    fn mark_published(&mut self, value: Value) {
+        if let Some(norm) = self.operands.get_mut(&value).and_then(|x| x.norm.as_mut()) {
             norm.published = true;
         }
-        Ok(())
     }
 
     /// Describes what becomes of a part's product.
@@ -68,8 +85,8 @@ impl Planner<'_> {
             Finish::Silu(factor) => ("silu", Some(factor)),
             Finish::SwiGlu { .. } => ("swiglu", None),
             Finish::Mix { normed } => {
-                let stored = self.operand(*normed)?;
-                let norm = stored.norm.filter(|norm| norm.published).ok_or_else(|| unreadable(*normed))?;
+                let stored = self.measured(*normed, None)?;
+                let norm = stored.norm.ok_or_else(|| unreadable(*normed))?;
                 bindings.extend(
                     bindings![format!("{name}_normed") => stored.resource, format!("{name}_scales") => norm.scales],
                 );

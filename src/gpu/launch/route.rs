@@ -47,8 +47,6 @@ impl Planner<'_> {
         let groups = self.groups(routing.top_k);
         let (mut parameters, mut bindings) = routing.describe(self.capacity);
         parameters["group_size"] = group_size.into();
-        // A subgroup per token, and at least one of the widest that exists.
-        parameters["threads"] = (32 * self.capacity).max(128).into();
         bindings.push(("groups".into(), groups.clone()));
         self.launch("route", "moe/route.wgsl", parameters, bindings, |_| Work { grid: [1, 1, 1], bytes: 0 }).site =
             site;

@@ -5,6 +5,7 @@ use serde_json::{Value as Json, json};
 use crate::gguf::Tensor;
 use crate::gpu::memory::{PADDING, codebook};
 use crate::gpu::plan::{Bindings, Fixed, Resource, Target};
+use crate::gpu::tiles::Tile;
 use crate::graph::Matrix;
 use crate::quant::Format;
 
@@ -33,9 +34,16 @@ impl Tensors {
         formats
     }
 
-    pub fn can_stage(&self) -> bool {
+    fn can_stage(&self) -> bool {
         let bytes: usize = self.formats().into_iter().filter_map(codebook::table).map(|table| table.bytes.len()).sum();
         (1..=STAGED_BYTES).contains(&bytes)
+    }
+
+    /// Describes a tile, whose codebooks are staged only if all of these fit.
+    pub fn tile(&self, target: Target, tile: Tile) -> Json {
+        let mut described = json!(Tile { staged: tile.staged && self.can_stage(), ..tile });
+        described["run"] = tile.run(target.subgroup).into();
+        described
     }
 
     /// Adds `tensors` and `codebooks` to a launch. A tensor larger than a binding is cut into banks of whole rows.

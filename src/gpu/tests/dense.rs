@@ -32,10 +32,14 @@ fn every_tile_with_the_same_lanes_gives_the_same_bits() {
     let expected = script.on_cpu(&graph);
     for gpu in GPUS.iter() {
         let mut executor = guarded(gpu, &graph);
-        for lanes in [4, 32, 256] {
+        for lanes in [20, 56, 160] {
             let mut results = Vec::new();
-            for (rows, threads, staged) in [(1, 128, false), (4, 256, true)] {
-                retile(&mut executor, |_, tile, _| Tile { lanes, rows, threads, staged, ..tile });
+            for small in [true, false] {
+                retile(&mut executor, |_, tile, _| {
+                    let size =
+                        (tile.rows.min(4) * tile.teams + usize::from(tile.staged) + usize::from(tile.fused)) as isize;
+                    (tile.lanes != lanes, if small { size } else { -size })
+                });
                 results.push(script.check_executor(
                     &format!("{lanes} lanes"),
                     &mut executor,
@@ -98,7 +102,7 @@ fn more_rows_than_a_grid_is_wide() {
     let expected = script.on_cpu(&graph);
     for gpu in GPUS.iter() {
         let mut executor = guarded(gpu, &graph);
-        retile(&mut executor, |_, tile, _| Tile { lanes: 32, rows: 1, threads: 128, ..tile });
+        retile(&mut executor, |_, tile, _| tile.rows * tile.teams);
         script.check_executor("tall", &mut executor, &expected, &[&[1]], TOLERANCE);
     }
 }

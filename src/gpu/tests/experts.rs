@@ -72,12 +72,11 @@ impl Layer {
     }
 }
 
-/// `tile` with its tokens fused, or in groups of at most `group`.
-fn mode(site: &Site, tile: Tile, capacity: usize, fused: bool, group: usize) -> Tile {
+/// Is least for a tile that is fused, or has groups of `group`, on experts, and for the default elsewhere.
+fn distance(site: &Site, tile: &Tile, default: &Tile, fused: bool, group: usize) -> (bool, usize) {
     match site.stage {
-        Stage::Dense => tile,
-        _ if fused => Tile { fused, group: 1, threads: if site.stage == Stage::Down { 32 } else { 128 }, ..tile },
-        _ => Tile { fused, group: group.min(capacity), threads: 128, rows: 1, ..tile },
+        Stage::Dense => (tile != default, 0),
+        _ => (tile.fused != fused, tile.group.abs_diff(group)),
     }
 }
 
@@ -89,10 +88,15 @@ fn every_format_matches_for_every_window_routing_and_two_tiles() {
         let expected = script.on_cpu(&graph);
         for gpu in GPUS.iter() {
             let mut executor = guarded(gpu, &graph);
-            for (lanes, fused) in [(8, false), (4, true)] {
-                retile(&mut executor, |site, tile, capacity| {
-                    let staged = fused && site.stage != Stage::Dense && !format.codebook().is_empty();
-                    Tile { lanes, staged, ..mode(site, tile, capacity, fused, 4) }
+            for fused in [false, true] {
+                retile(&mut executor, |site, tile, default| {
+                    let rows = if fused { 2 } else { 1 };
+                    (
+                        distance(site, tile, default, fused, 4),
+                        tile.staged != fused,
+                        tile.rows != rows,
+                        (tile.lanes == 4) != fused,
+                    )
                 });
                 script.check_executor(format.name(), &mut executor, &expected, &[&[1, 2, 3, 4, 8]], TOLERANCE);
             }
@@ -116,8 +120,9 @@ fn fusing_and_grouping_change_no_bit() {
             let mut executor = guarded(gpu, &graph);
             let alone = script.check_executor("default", &mut executor, &expected, &[&[1], &[2, 7]], TOLERANCE);
             for (gate_up, down, group) in [(true, true, 1), (true, false, 2), (false, true, 2), (false, false, 8)] {
-                retile(&mut executor, |site, tile, capacity| {
-                    mode(site, tile, capacity, if site.stage == Stage::Down { down } else { gate_up }, group)
+                retile(&mut executor, |site, tile, default| {
+                    let fused = if site.stage == Stage::Down { down } else { gate_up };
+                    (tile.lanes != default.lanes, distance(site, tile, default, fused, group))
                 });
                 let label = format!("fused {gate_up} and {down}, groups of {group}");
                 assert_same_bits(&label, &script.run(&mut executor, &[8, 5, 1, 6]), &alone);

@@ -95,15 +95,14 @@ fn guarded(gpu: &Gpu, graph: &Arc<Graph>) -> GpuExecutor {
     GpuExecutor::new(gpu, graph.clone(), &Settings { guarded: true, ..Default::default() }, &mut |_| {}).unwrap()
 }
 
-/// Gives every site the tile that `change` makes of its default, for every window size.
-fn retile(executor: &mut GpuExecutor, change: impl Fn(&Site, Tile, usize) -> Tile) {
+/// Gives every site, for every window size, the candidate that is least by `cost`, given that and the default.
+fn retile<K: Ord>(executor: &mut GpuExecutor, cost: impl Fn(&Site, &Tile, &Tile) -> K) {
     executor.kernels().set_tiles(Tiles::default());
     let mut tiles = Tiles::default();
     for capacity in [1, 2, 4, 8] {
         for (site, default) in executor.sites(capacity).unwrap() {
-            let tile = change(&site, default, capacity);
-            assert!(site.candidates(capacity).contains(&tile), "{tile} is no candidate for {site}");
-            tiles.set(&site, capacity, tile);
+            let candidates = site.candidates(capacity).into_iter();
+            tiles.set(&site, capacity, candidates.min_by_key(|tile| cost(&site, tile, &default)).unwrap());
         }
     }
     executor.kernels().set_tiles(tiles);

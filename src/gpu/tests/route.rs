@@ -61,7 +61,10 @@ fn check(experts: usize, top_k: usize, bonus: Option<f32>, windows: &[Vec<f32>])
                 for (group, &(expert, weight)) in groups.iter().zip(&expected) {
                     let same_weight =
                         (f64::from(group.weight) - weight).abs() < 1e-6 || (weight.is_nan() && group.weight.is_nan());
-                    assert!(group.expert as usize == expert && same_weight, "{groups:?} for {expected:?}");
+                    assert!(
+                        group.expert as usize == expert && same_weight,
+                        "{group:?} for {expert}, {weight} of {expected:?}"
+                    );
                     assert_eq!(group.slot, if bonus.is_some() { slot(expert) } else { group.expert });
                 }
             }

@@ -108,8 +108,7 @@ fn the_largest_tiles_and_heads_translate() {
         let mut tiles = Tiles::default();
         for site in &sites {
             let candidates = site.candidates(8).into_iter();
-            let size =
-                |tile: &Tile| (tile.fused == fused, tile.rows * tile.group * tile.threads / tile.lanes, tile.staged);
+            let size = |tile: &Tile| (tile.fused == fused, tile.rows * tile.group * tile.teams, tile.staged);
             tiles.set(site, 8, candidates.max_by_key(size).unwrap());
         }
         (graph.clone(), APPLE, tiles, 8)
