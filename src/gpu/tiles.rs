@@ -175,7 +175,8 @@ impl Site {
             (Class::Apple, Stage::Down) => 8,
             (Class::Apple, Stage::GateUp) if sixteens => 16,
             (Class::Apple, _) => 32.max((1 << 14) / (self.rows * self.streams)),
-            (Class::Wide, _) => usize::MAX,
+            (Class::Wide, Stage::Down) => 20.max(self.units() / 3),
+            (Class::Wide, _) => 16.max((1 << 17) / (self.rows * self.streams)),
         };
         let counts = self.lane_counts();
         counts.iter().rfind(|&&lanes| lanes <= wanted).copied().unwrap_or(counts[0])
@@ -197,7 +198,7 @@ impl Site {
         };
         let strands = match class {
             Class::Apple => 2,
-            Class::Wide => (self.rows * self.matrices * lanes * self.streams / (1 << 16)).clamp(1, 4),
+            Class::Wide => (self.rows * self.matrices * lanes * self.streams / (1 << 17)).clamp(1, 2),
         };
         let teams = self.team_counts(lanes, fused)[0];
         let tile =

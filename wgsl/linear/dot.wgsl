@@ -24,13 +24,11 @@ fn {{name}}_total(row: u32, token: u32, matrix: u32, matrices: u32, stream: u32)
 #endmacro
 
 // Multiplies rows from `first` on (clamped to `last`) by the `tokens` rows `inputs` of the binding `x`.
-// The whole workgroup calls it, and runs the statement `meanwhile` while the first weights are on their way.
-#macro dot(name, sums, tile, matrices, x, columns, streams, tokens, meanwhile="")
+#macro dot(name, sums, tile, matrices, x, columns, streams, tokens)
   #set units = columns // 32
   #set stream_units = units // streams
   #set strands = tile.rows * matrices | length
   #set parts = tile.lanes // tile.run
-  #set early = tokens <= 2
 fn {{name}}(thread: u32, first: u32, last: u32, inputs: array<u32, {{tokens}}>) {
     let lane = thread % {{tile.lanes}};
     let stream = thread / {{tile.lanes}} % {{streams}};
@@ -56,15 +54,6 @@ fn {{name}}(thread: u32, first: u32, last: u32, inputs: array<u32, {{tokens}}>) 
   #for s in range(strands)
         let unit{{s}} = {{matrices[s % matrices | length].tensor}}_open(place{{s}}, unit);
   #endfor
-        if step == 0 { {{meanwhile}} }
-  #for t in range(tokens) if early
-    #for j in range(8)
-        let x{{j}}_{{t}} = {{x}}[inputs[{{t}}] * {{8 * units}} + unit + {{j * units}}];
-    #endfor
-  #endfor
-        // Compilers move each load down to its use, to save registers, and so wait for one after another.
-        workgroupBarrier(); // FENCE
-
   #for i in range(tokens * strands)
         var part{{i}} = 0.0;
   #endfor
@@ -73,9 +62,7 @@ fn {{name}}(thread: u32, first: u32, last: u32, inputs: array<u32, {{tokens}}>) 
         let w{{j}}_{{s}} = {{matrices[s % matrices | length].tensor}}_four{{j}}(unit{{s}});
     #endfor
     #for t in range(tokens)
-      #if not early
         let x{{j}}_{{t}} = {{x}}[inputs[{{t}}] * {{8 * units}} + unit + {{j * units}}];
-      #endif
       #for s in range(strands)
         part{{t * strands + s}} = chain(w{{j}}_{{s}}, x{{j}}_{{t}}, part{{t * strands + s}});
       #endfor

@@ -32,7 +32,7 @@ var<storage, read> {{J}}_normed: array<f32>; // [tokens][streams][rows], interle
 var<storage, read> {{J}}_scales: array<f32>; // [tokens][streams]
   #endif
 
-{{ dot(J ~ "_dot", "sums", tile, job.matrices, "x", x.width, x.streams, tokens, "stage_codebooks(thread); begin_input(thread);") }}
+{{ dot(J ~ "_dot", "sums", tile, job.matrices, "x", x.width, x.streams, tokens) }}
 
 // What an item, [token][stream][row of the workgroup], needs besides its product. The bias is last.
 fn {{J}}_inputs(first: u32, item: u32) -> vec4<f32> {
@@ -90,6 +90,8 @@ fn {{J}}(thread: u32, first: u32) {
 @compute @workgroup_size(THREADS)
 fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) thread: u32) {
     let group = id.y * {{grid_width}} + id.x;
+    stage_codebooks(thread);
+    begin_input(thread);
 #for job in jobs
     {{"" if loop.first else "else "}}if group < {{job.groups.end}} { {{job.name}}(thread, (group - {{job.groups.start}}) * ROWS); }
 #endfor

@@ -2,10 +2,10 @@
 #from "linear/dot.wgsl" import dot
 
 // A member's input row is its pair divided by `pairs_per_input`.
-#macro grouped(name, tile, matrices, x, columns, streams, largest, pairs_per_input, meanwhile)
+#macro grouped(name, tile, matrices, x, columns, streams, largest, pairs_per_input)
   #set sizes = [1, 2, 3, 4, 8] | select("le", largest) | list
   #for size in sizes
-{{ dot(name ~ size, "sums", tile, matrices, x, columns, streams, size, meanwhile) }}
+{{ dot(name ~ size, "sums", tile, matrices, x, columns, streams, size) }}
   #endfor
 
 fn {{name}}(thread: u32, first: u32, last: u32, group: Group) {

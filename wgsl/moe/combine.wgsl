@@ -24,7 +24,7 @@ var<workgroup> weights: array<f32, TOP_K>;
 {{ declare(tensors, codebooks, tile.staged, threads) }}
 {{ steps() }}
 {{ totals("sums", tile, 1, 1, top_k * tile.teams, 1) }}
-{{ dot("multiply", "sums", tile, [down], "hidden", columns, 1, 1, "stage_codebooks(thread);") }}
+{{ dot("multiply", "sums", tile, [down], "hidden", columns, 1, 1) }}
 
 fn down(token: u32, rank: u32, row: u32) -> f32 { return sums_total(rank * ROWS + row % ROWS, 0, 0, 1, 0); }
 fn weight(token: u32, rank: u32) -> f32 { return weights[rank]; }
@@ -70,6 +70,7 @@ fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) t
 #endif
     var fetched = fetch(token, first, thread);
 #if tile.fused
+    stage_codebooks(thread);
     let own = first + thread / {{tile.lanes}} % {{tile.teams}} * {{tile.rows}};
     multiply(thread, group.slot * WIDTH + own, group.slot * WIDTH + WIDTH - 1, array(token * TOP_K + rank));
     if thread % {{tile.teams * tile.lanes}} == 0 { weights[rank] = group.weight; }

@@ -16,12 +16,13 @@ var<storage, read_write> products: array<f32>; // [tokens][TOP_K][WIDTH]
 {{ declare(tensors, codebooks, tile.staged, threads) }}
 {{ steps() }}
 {{ totals("sums", tile, group_size, 1, tile.teams, 1) }}
-{{ grouped("multiply", tile, [down], "hidden", columns, 1, group_size, 1, "stage_codebooks(thread);") }}
+{{ grouped("multiply", tile, [down], "hidden", columns, 1, group_size, 1) }}
 
 @compute @workgroup_size(THREADS)
 fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) thread: u32) {
     let group = groups[id.y];
     if group.count == 0 { return; }
+    stage_codebooks(thread);
     let first = id.x * ROWS;
     multiply(thread, group.slot * WIDTH + first + thread / {{tile.lanes}} * {{tile.rows}}, group.slot * WIDTH + WIDTH - 1, group);
     workgroupBarrier();

@@ -25,7 +25,7 @@ var<storage, read_write> hidden: array<f32>; // [tokens][TOP_K][WIDTH], interlea
 {{ steps() }}
 {{ totals("sums", tile, group_size, 2, tile.teams, x.streams) }}
 {{ input(x, threads) }}
-{{ grouped("multiply", tile, [gate, up], "x", x.width, x.streams, group_size, top_k, "stage_codebooks(thread); begin_input(thread);") }}
+{{ grouped("multiply", tile, [gate, up], "x", x.width, x.streams, group_size, top_k) }}
 #if shared
   #include "moe/shared.wgsl"
 #endif
@@ -41,6 +41,8 @@ fn activate(gate: f32, up: f32) -> f32 {
 
 @compute @workgroup_size(THREADS)
 fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) thread: u32) {
+    stage_codebooks(thread);
+    begin_input(THREADS - 1 - thread);
 #if shared
     if id.y < {{shared.grid_rows}} {
         shared_down(thread, id.y * ((WIDTH + ROWS - 1) / ROWS) + id.x);

@@ -6,7 +6,7 @@ var<storage, read_write> shared_out: array<f32>; // [tokens][width]
 
 // Threads past the last whole team write their sums to one more, which nobody reads.
 {{ totals("shared_sums", shared.tile, group_size, 1, shared.tile.teams + 1, 1) }}
-{{ dot("multiply_shared", "shared_sums", shared.tile, [shared.down], "shared_hidden", shared.columns, 1, group_size, "stage_codebooks(thread);") }}
+{{ dot("multiply_shared", "shared_sums", shared.tile, [shared.down], "shared_hidden", shared.columns, 1, group_size) }}
 
 // `index` counts [tokens / group size][tile of rows].
 fn shared_down(thread: u32, index: u32) {

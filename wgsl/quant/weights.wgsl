@@ -4,7 +4,7 @@
 //   W_Unit.scale: vec2<f32>                   multiplies the first and the last 16
 //   decoder.halves                            (optional) says that those two may differ
 //   decoder.gain                              (optional) multiplies them first, where the scale lacks the range
-// and W_row(row: u32) -> Place finds a row. Kernels with codebooks call `stage_codebooks` before a barrier.
+// and W_row(row: u32) -> Place finds a row. The whole workgroup calls `stage_codebooks` first.
 
 #macro declare(tensors, codebooks, staged, threads)
 #include "quant/fields.wgsl"
@@ -27,6 +27,9 @@ fn stage_codebooks(thread: u32) {
   #for first in range(0, book.entries, threads)
     if {{first}} + thread < {{book.entries}} { staged_{{book.format}}[{{first}} + thread] = codebook_{{book.format}}[{{first}} + thread]; }
   #endfor
+  #if loop.last
+    workgroupBarrier();
+  #endif
 #endfor
 }
 
