@@ -115,19 +115,23 @@ impl Site {
         counts
     }
 
-    /// Teams that make workgroups of about 128 and 256 threads, in whole subgroups if that takes few more.
+    /// Teams that make workgroups of 128 to about 320 threads, in whole subgroups if that takes few more.
     fn team_counts(&self, lanes: usize, fused: bool) -> Vec<usize> {
         let team = lanes * self.streams;
         if fused && self.stage == Stage::Down {
-            return [1, 2].into_iter().filter(|&teams| teams == 1 || teams * team * self.experts <= 512).collect();
+            return [1, 2, 3, 4, 5]
+                .into_iter()
+                .filter(|&teams| teams == 1 || teams * team * self.experts <= 640)
+                .collect();
         }
         let whole = 32 >> team.trailing_zeros().min(5);
-        let mut counts = [128_usize, 256]
+        let mut counts = [128_usize, 160, 256, 320]
             .map(|threads| {
                 let teams = threads.div_ceil(team);
                 Some(teams.next_multiple_of(whole)).filter(|teams| teams * team <= 384).unwrap_or(teams)
             })
             .to_vec();
+        counts.sort_unstable();
         counts.dedup();
         counts
     }

@@ -52,7 +52,14 @@ fn {{name}}(thread: u32, first: u32, last: u32, inputs: array<u32, {{tokens}}>) 
         let unit = stream * {{stream_units}} + step * {{tile.lanes}} + lane;
   #endif
   #for s in range(strands)
-        let unit{{s}} = {{matrices[s % matrices | length].tensor}}_open(place{{s}}, unit);
+    #set m = matrices[s % matrices | length]
+    #set step_bytes = tile.lanes * 32 // m.block.weights * m.block.bytes
+    #if tile.lanes * 32 % m.block.weights or step_bytes % 4 or tile.lanes > stream_units
+        let unit{{s}} = {{m.tensor}}_open(place{{s}}, unit);
+    #else
+        let ahead{{s}} = Place(place{{s}}.bank, place{{s}}.byte, select(0, step, inside) * {{step_bytes}});
+        let unit{{s}} = {{m.tensor}}_open(ahead{{s}}, stream * {{stream_units}} + lane);
+    #endif
   #endfor
   #for i in range(tokens * strands)
         var part{{i}} = 0.0;

@@ -1,117 +1,136 @@
-// Ranks experts, with 32 threads on each token and the scores in their registers.
+// Ranks experts, with `span` threads (32 or 128) on each token and the scores in their registers.
 //
-// Each thread finds its best score. No expert below the TOP_K-th best of those can be chosen, which leaves a
-// few candidates; each of them then counts those that beat it.
+// The experts fall into 32 runs, each with a best score. No expert below the TOP_K-th best of those can be chosen,
+// which leaves a few candidates; each of them then counts those that beat it.
+#set span = span | default(32)
+#set held = (experts + span - 1) // span
+#set per_run = span // 32
+// `chosen` keeps `kept` tokens. As many of them are routed at once as workgroup memory allows.
+#set routed = kept if kept * top_k * held * per_run <= 2048 else kept // 2
 const EXPERTS = {{experts}}u;
+const ROUTED = {{routed}}u;
+const CANDIDATES = TOP_K * {{held * per_run}};
 const ABSENT = 0xffffffffu;
 // Ranks that the bonus for resident experts leaves alone.
 const PROTECTED = min(3u, TOP_K);
-#set held = (experts + 31) // 32
-// Only TOP_K threads hold candidates.
-const CANDIDATES = TOP_K * {{held}};
-// `chosen` keeps `kept` tokens. As many of them are routed at once as workgroup memory allows.
-#set routed = kept if kept * top_k * held <= 2048 else kept // 2
-const ROUTED = {{routed}}u;
 
 var<storage, read> scores: array<f32>; // [tokens][EXPERTS]
 #if slot_map
 var<storage, read> slots: array<u32>; // [EXPERTS], a slot or ABSENT
 #endif
 
-// An expert's key and the complement of its id: of two, the greater is the better.
+// A key, and the expert or run that has it.
 alias Entry = vec2<u32>;
-var<workgroup> leaders: array<Entry, {{routed}} * 32>;
-var<workgroup> cutoffs: array<Entry, {{routed}}>;
-var<workgroup> candidate_counts: array<atomic<u32>, {{routed}}>;
-var<workgroup> candidates: array<Entry, {{routed}} * CANDIDATES>;
+var<workgroup> leaders: array<u32, ROUTED * 32>;
+var<workgroup> cutoffs: array<Entry, ROUTED>;
+var<workgroup> candidate_counts: array<atomic<u32>, ROUTED>;
+var<workgroup> candidates: array<Entry, ROUTED * CANDIDATES>;
 var<workgroup> chosen: array<u32, {{kept}} * TOP_K>;
 
-fn beats(a: Entry, b: Entry) -> bool { return (a.x > b.x) | ((a.x == b.x) & (a.y > b.y)); }
+// Ties go to the lower index.
+fn beats(a: Entry, b: Entry) -> bool { return a.x + u32(a.y < b.y) > b.x; }
 
 // Sorts as the scores do, by their bits. NaN is 1, and 0 is for experts that do not exist.
 fn rank_key(score: f32) -> u32 {
     let bits = bitcast<u32>(score);
-    let magnitude = bits & 0x7fffffff;
-    return select(select(0x80000000 + magnitude, 0x80000000 - magnitude, bits >= 0x80000000), 1u, is_nan(score));
+    return select(select(bits + 0x80000000, 0 - bits, bits >= 0x80000000), 1u, is_nan(score));
 }
 
-#macro rank_all()
-    if works {
-        var best = Entry(key0, ~lane);
-  #for i in range(1, held)
-        best = select(best, Entry(key{{i}}, ~(lane + {{32 * i}})), key{{i}} > best.x);
-  #endfor
-        leaders[thread] = best;
-        atomicStore(&candidate_counts[team], 0u);
-    }
-    workgroupBarrier();
-    if works {
-        let best = leaders[thread];
-        var above = 0u;
-  #for other in range(32)
-        above += u32(beats(leaders[team * 32 + {{other}}], best));
-  #endfor
-        if above == TOP_K - 1 { cutoffs[team] = best; }
-    }
-    workgroupBarrier();
-    if works {
-        let cutoff = cutoffs[team];
-        var count = 0u;
-  #for i in range(held)
-        let entry{{i}} = Entry(key{{i}}, ~(lane + {{32 * i}}));
-        count += u32(!beats(cutoff, entry{{i}}));
-  #endfor
-        var place = team * CANDIDATES + atomicAdd(&candidate_counts[team], count);
-  #for i in range(held)
-        if !beats(cutoff, entry{{i}}) {
-            candidates[place] = entry{{i}};
-            place++;
-        }
-  #endfor
-    }
-    workgroupBarrier();
-    if works {
-        let count = atomicLoad(&candidate_counts[team]);
-        for (var own = lane; own < count; own += 32) {
-            let entry = candidates[team * CANDIDATES + own];
-            var rank = 0u;
-            for (var other = 0u; other < count; other += 8) {
-  #for i in range(8)
-                rank += u32(beats(candidates[team * CANDIDATES + min(other + {{i}}, CANDIDATES - 1)], entry) & (other + {{i}} < count));
-  #endfor
-            }
-            if rank < TOP_K { chosen[start + rank] = ~entry.y; }
-        }
-    }
-    workgroupBarrier();
+alias Keys = array<u32, {{held}}>;
+
+// `token` counts from the first that is routed at once, and `expert` is the first of a thread's own.
+#macro own_experts()
+    let works = thread < count * {{span}};
+    let token = min(thread / {{span}}, count - 1);
+    let lane = thread % {{span}};
+    let expert = lane * {{held}};
 #endmacro
 
-// Fills `chosen` for `count` tokens, at most ROUTED, from `first` on. The whole workgroup calls it.
-fn choose(thread: u32, first: u32, count: u32) {
-    let team = thread / 32;
-    let lane = thread % 32;
-    let works = team < count;
-    let start = (first + team) % {{kept}} * TOP_K;
+fn load_keys(thread: u32, first: u32, count: u32) -> Keys {
+{{ own_experts() }}
+    return Keys(
 #for i in range(held)
-    var key{{i}} = 0u;
+  #if experts % span
+        select(0u, rank_key(scores[(first + token) * EXPERTS + min(expert + {{i}}, EXPERTS - 1)]), expert + {{i}} < EXPERTS),
+  #else
+        rank_key(scores[(first + token) * EXPERTS + expert + {{i}}]),
+  #endif
 #endfor
-    if works {
-#for i in range(held)
-        key{{i}} = select(0u, rank_key(scores[(first + team) * EXPERTS + min({{32 * i}} + lane, EXPERTS - 1)]), {{32 * i}} + lane < EXPERTS);
+    );
+}
+
+fn rank_all(thread: u32, first: u32, count: u32, keys: Keys) {
+{{ own_experts() }}
+    let run = lane / {{per_run}};
+    var best = keys[0];
+#for i in range(1, held)
+    best = max(best, keys[{{i}}]);
+#endfor
+#for mask in [1, 2] if mask < per_run
+    best = max(best, subgroupShuffleXor(best, {{mask}}u));
+#endfor
+    if works { leaders[token * 32 + run] = best; }
+    atomicStore(&candidate_counts[token], 0u);
+    workgroupBarrier();
+
+    var above = 0u;
+    for (var other = lane % {{per_run}} * 8; other < 32; other += {{8 * per_run}}) {
+#for i in range(8)
+        above += u32(beats(Entry(leaders[token * 32 + other + {{i}}], other + {{i}}), Entry(best, run)));
 #endfor
     }
-{{ rank_all() }}
-#if bonus is not none
-    if works {
-  #for i in range(held)
-        let expert{{i}} = {{32 * i}} + lane;
-        if expert{{i}} < EXPERTS && slots[expert{{i}}] != ABSENT { key{{i}} = rank_key(scores[(first + team) * EXPERTS + expert{{i}}] + {{bonus}}); }
-        for (var rank = 0u; rank < PROTECTED; rank++) {
-            key{{i}} = select(key{{i}}, ~rank, chosen[start + rank] == expert{{i}});
+#for mask in [1, 2] if mask < per_run
+    above += subgroupShuffleXor(above, {{mask}}u);
+#endfor
+    if works && above == TOP_K - 1 { cutoffs[token] = Entry(best, run); }
+    workgroupBarrier();
+
+    let cutoff = cutoffs[token];
+    let least = select(0xffffffff, cutoff.x + u32(cutoff.y < run), works);
+    var place = token * CANDIDATES + atomicAdd(&candidate_counts[token], 0u{% for i in range(held) %} + u32(keys[{{i}}] >= least){% endfor %});
+#for i in range(held)
+    if keys[{{i}}] >= least {
+        candidates[place] = Entry(keys[{{i}}], expert + {{i}});
+        place++;
+    }
+#endfor
+    workgroupBarrier();
+
+    // Four threads share a candidate.
+    let found = atomicLoad(&candidate_counts[token]);
+    for (var own = lane / 4; own < found && works; own += {{span // 4}}) {
+        let entry = candidates[token * CANDIDATES + own];
+        var rank = 0u;
+        for (var other = lane % 4; other < found; other += 4) {
+            rank += u32(beats(candidates[token * CANDIDATES + other], entry));
         }
+        rank += subgroupShuffleXor(rank, 1u);
+        rank += subgroupShuffleXor(rank, 2u);
+        if rank < TOP_K { chosen[(first + token) % {{kept}} * TOP_K + rank] = entry.y; }
+    }
+    workgroupBarrier();
+}
+
+// Fills `chosen` for `count` tokens, at most ROUTED, from `first` on. The whole workgroup calls it.
+fn choose(thread: u32, first: u32, count: u32) { choose_by(thread, first, count, load_keys(thread, first, count)); }
+
+fn choose_by(thread: u32, first: u32, count: u32, keys: Keys) {
+    rank_all(thread, first, count, keys);
+#if bonus is not none
+{{ own_experts() }}
+    var boosted = keys;
+  #for i in range(held)
+    if expert + {{i}} < EXPERTS && slots[expert + {{i}}] != ABSENT {
+        boosted[{{i}}] = rank_key(scores[(first + token) * EXPERTS + expert + {{i}}] + {{bonus}});
+    }
+  #endfor
+    for (var rank = 0u; rank < PROTECTED; rank++) {
+        let kept = chosen[(first + token) % {{kept}} * TOP_K + rank] - expert;
+  #for i in range(held)
+        boosted[{{i}}] = select(boosted[{{i}}], 0xfffffff0 - rank, kept == {{i}});
   #endfor
     }
-{{ rank_all() }}
+    rank_all(thread, first, count, boosted);
 #endif
 }
 

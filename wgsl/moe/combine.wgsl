@@ -26,7 +26,9 @@ var<workgroup> weights: array<f32, TOP_K>;
 {{ totals("sums", tile, 1, 1, top_k * tile.teams, 1) }}
 {{ dot("multiply", "sums", tile, [down], "hidden", columns, 1, 1) }}
 
-fn down(token: u32, rank: u32, row: u32) -> f32 { return sums_total(rank * ROWS + row % ROWS, 0, 0, 1, 0); }
+var<workgroup> products: array<f32, TOP_K * ROWS>;
+
+fn down(token: u32, rank: u32, row: u32) -> f32 { return products[row % ROWS * TOP_K + rank]; }
 fn weight(token: u32, rank: u32) -> f32 { return weights[rank]; }
 #else
 var<storage, read> products: array<f32>; // [tokens][TOP_K][WIDTH]
@@ -74,6 +76,8 @@ fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) t
     let own = first + thread / {{tile.lanes}} % {{tile.teams}} * {{tile.rows}};
     multiply(thread, group.slot * WIDTH + own, group.slot * WIDTH + WIDTH - 1, array(token * TOP_K + rank));
     if thread % {{tile.teams * tile.lanes}} == 0 { weights[rank] = group.weight; }
+    workgroupBarrier();
+    for (var i = thread; i < TOP_K * ROWS; i += THREADS) { products[i % ROWS * TOP_K + i / ROWS] = sums_total(i, 0, 0, 1, 0); }
     workgroupBarrier();
 #endif
     for (var item = thread; item < ITEMS; item += THREADS) {

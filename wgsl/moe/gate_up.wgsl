@@ -14,6 +14,7 @@ const WIDTH = {{hidden.width}}u;
 
 #if tile.fused
   #set kept = 1
+  #set span = 128
   #include "moe/choose.wgsl"
 #endif
 var<storage, {{"read_write" if tile.fused else "read"}}> groups: array<Group>; // [tokens][TOP_K]
@@ -41,28 +42,32 @@ fn activate(gate: f32, up: f32) -> f32 {
 
 @compute @workgroup_size(THREADS)
 fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) thread: u32) {
-    stage_codebooks(thread);
-    begin_input(THREADS - 1 - thread);
 #if shared
     if id.y < {{shared.grid_rows}} {
-        shared_down(thread, id.y * ((WIDTH + ROWS - 1) / ROWS) + id.x);
+        shared_down(thread, id.y * {{across}} + id.x);
         return;
     }
 #endif
     let leader = id.y - {{shared.grid_rows if shared else 0}};
+    begin_input(THREADS - 1 - thread);
 #if tile.fused
     let token = leader / TOP_K;
-    choose(thread, token, 1);
-    let expert = chosen[leader % TOP_K];
-    let group = Group(expert, slot_of(expert), 0.0, 1, vec2(leader));
-    // One workgroup of each token writes the groups for the down product.
-    if id.x == 0 && leader % TOP_K == 0 {
+    let keys = load_keys(thread, token, 1);
+    stage_codebooks(thread);
+    choose_by(thread, token, 1, keys);
+    // The last workgroup of a row has no rows. One of those writes the groups for the down product.
+    if id.x == {{across - 1}} {
+        if leader % TOP_K != 0 { return; }
         let lone = lone_group(thread, token, 1);
         if thread < TOP_K { groups[leader + thread] = lone; }
+        return;
     }
+    let expert = chosen[leader % TOP_K];
+    let group = Group(expert, slot_of(expert), 0.0, 1, vec2(leader));
 #else
     let group = groups[leader];
     if group.count == 0 { return; }
+    stage_codebooks(thread);
 #endif
 
     let first = id.x * ROWS;

@@ -3,6 +3,7 @@
 #include "lib/window.wgsl"
 #include "moe/group.wgsl"
 #set kept = tokens
+#set span = 128
 #include "moe/choose.wgsl"
 
 var<storage, read_write> groups: array<Group>; // [tokens][TOP_K]
@@ -10,7 +11,7 @@ var<storage, read_write> groups: array<Group>; // [tokens][TOP_K]
 var<workgroup> choosers: array<atomic<u32>, EXPERTS>;
 var<workgroup> ranks: array<atomic<u32>, EXPERTS>;
 
-@compute @workgroup_size({{32 * tokens}})
+@compute @workgroup_size({{128 * tokens}})
 fn main(@builtin(local_invocation_index) thread: u32) {
     for (var first = 0u; first < window.count; first += ROUTED) {
         choose(thread, first, min(window.count - first, ROUTED));
@@ -34,15 +35,13 @@ fn main(@builtin(local_invocation_index) thread: u32) {
     if !works { return; }
     let all = atomicLoad(&choosers[group.expert]);
     var later = all & (0xfffffffeu << token);
-  #for index in range(1, group_size)
-    if later != 0 {
+    for (; later != 0 && group.count < {{group_size}}; later &= later - 1) {
         let other = firstTrailingBit(later);
         let pair = other * TOP_K + ((atomicLoad(&ranks[group.expert]) >> (4 * other)) & 15);
-        group.members[{{index // 4}}] ^= (pair ^ thread) << {{index % 4 * 8}};
+        let change = (pair ^ thread) << (group.count % 4 * 8);
+        group.members ^= select(vec2(change, 0), vec2(0, change), group.count >= 4);
         group.count++;
-        later &= later - 1;
     }
-  #endfor
     if countOneBits(all & ((1u << token) - 1)) % {{group_size}} != 0 { group.count = 0; }
 #endif
     if works { groups[thread] = group; }

@@ -15,6 +15,7 @@ fn shared_down(thread: u32, index: u32) {
     const TILES = (WIDTH + ROWS - 1) / ROWS;
     let token = index / TILES * {{group_size}};
     if token >= {{tokens}} { return; }
+    stage_codebooks(thread);
     let first = index % TILES * ROWS;
     let own = first + thread / {{shared.tile.lanes}} * {{shared.tile.rows}};
     multiply_shared(thread, own, WIDTH - 1, array({% for i in range(group_size) %}token + {{i}}, {% endfor %}));

@@ -10,7 +10,7 @@ fn {{W}}_open(row: Place, unit: u32) -> {{W}}_Unit {
     let index = unit % 8;
     let factor = bits({{W}}_byte(skip(at, 106 + index / 2)), index % 2 * 4, 4);
     return {{W}}_Unit(
-        vec2({{W}}_half(at) * FIELD * odd_number(factor)),
+        vec2({{W}}_half(at) * (FIELD / 32) * odd_number(factor)),
         {{W}}_words2(skip(at, 2 + 8 * index)),
         {{W}}_byte(skip(at, 66 + index)),
         {{W}}_words1(skip(at, 74 + 4 * index))[0],
@@ -20,6 +20,6 @@ fn {{W}}_open(row: Place, unit: u32) -> {{W}}_Unit {
 #for j in range(8)
 fn {{W}}_four{{j}}(u: {{W}}_Unit) -> vec4<f32> {
     let entry = entry_IQ3_S(bits(u.indices[{{j // 4}}], {{j % 4 * 8}}, 8) | ((u.ninth << {{8 - j}}) & 0x100));
-    return signed_fields(entry, bits(u.signs, {{j // 2 * 8}}, 8), {{j % 2 * 4}});
+    return signed_quad(entry, byte_in_place(u.signs, {{j // 2}}), {{j // 2 % 2 * 8}}, {{j % 2}});
 }
 #endfor

@@ -9,9 +9,9 @@ var<storage, read> {{W}}_bank{{bank}}: array<{{element}}>; // [rows][row bytes]
 
 fn {{W}}_load(at: Place, i: u32) -> {{element}} {
   #for bank in range(1, tensor.banks)
-    if at.bank == {{bank}} { return {{W}}_bank{{bank}}[at.byte / {{size}} + i]; }
+    if at.bank == {{bank}} { return {{W}}_bank{{bank}}[at.byte / {{size}} + i + at.ahead / {{size}}]; }
   #endfor
-    return {{W}}_bank0[at.byte / {{size}} + i];
+    return {{W}}_bank0[at.byte / {{size}} + i + at.ahead / {{size}}];
 }
 #endmacro
 

@@ -10,9 +10,10 @@
 #include "quant/fields.wgsl"
 
 // A tensor larger than a binding is cut into banks of whole rows.
-struct Place { bank: u32, byte: u32 }
+// `ahead` is a further, aligned number of bytes. A loop that moves only that works out each alignment once.
+struct Place { bank: u32, byte: u32, ahead: u32 }
 
-fn skip(at: Place, bytes: u32) -> Place { return Place(at.bank, at.byte + bytes); }
+fn skip(at: Place, bytes: u32) -> Place { return Place(at.bank, at.byte + bytes, at.ahead); }
 
 #for book in codebooks
 var<storage, read> codebook_{{book.format}}: array<{{book.element}}>; // [{{book.entries}}]
@@ -37,9 +38,9 @@ fn stage_codebooks(thread: u32) {
   #set W = tensor.name
 fn {{W}}_row(row: u32) -> Place {
   #if tensor.banks == 1
-    return Place(0, row * {{tensor.row_bytes}});
+    return Place(0, row * {{tensor.row_bytes}}, 0);
   #else
-    return Place(row / {{tensor.bank_rows}}, row % {{tensor.bank_rows}} * {{tensor.row_bytes}});
+    return Place(row / {{tensor.bank_rows}}, row % {{tensor.bank_rows}} * {{tensor.row_bytes}}, 0);
   #endif
 }
   #set decoder = namespace(gain=1, halves=false)

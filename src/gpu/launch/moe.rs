@@ -44,13 +44,14 @@ impl Planner<'_> {
         let shared_out = op.shared.as_ref().map(|shared| self.scratch(shared.down.rows));
 
         let mut tensors = Tensors::default();
-        let across = width.div_ceil(tile.teams * tile.rows);
+        let across = width.div_ceil(tile.teams * tile.rows) + usize::from(tile.fused);
         let (shared, shared_rows) = op.shared.as_ref().map_or((Json::Null, 0), |shared| {
             self.shared_down(shared, &mut tensors, tile.teams * tile.lanes * site.streams, group_size, across)
         });
         let (mut parameters, routing_bindings) = routing.describe(self.capacity);
         let own = json!({
             "x": input,
+            "across": across,
             "gate": tensors.view(&op.gate.matrix),
             "up": tensors.view(&op.up.matrix),
             "tile": tensors.tile(self.target, tile),

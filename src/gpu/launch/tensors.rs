@@ -24,7 +24,11 @@ impl Tensors {
             self.0.len() - 1
         });
         let stride = if matrix.run >= matrix.rows { matrix.run } else { matrix.stride };
-        json!({ "tensor": format!("t{index}"), "first": matrix.first, "run": matrix.run, "stride": stride })
+        let format = matrix.tensor.format;
+        json!({
+            "tensor": format!("t{index}"), "first": matrix.first, "run": matrix.run, "stride": stride,
+            "block": { "weights": format.block_weights(), "bytes": format.block_bytes() },
+        })
     }
 
     pub fn formats(&self) -> Vec<Format> {

@@ -21,8 +21,22 @@ pub fn table(format: Format) -> Option<Table> {
                 |entry: &[u8; 8]| [0, 1, 2, 3].map(|i| entry[i].wrapping_add(1) | entry[i + 4].wrapping_add(1) << 4);
             ("u32", 4, values.as_chunks().0.iter().flat_map(nibbles).collect())
         }
-        Format::IQ3_S | Format::IQ3_XXS => ("u32", 4, values.to_vec()),
-        _ => ("vec2<u32>", 8, values.to_vec()),
+        // For `signed_quad` and `signed_octet` in `wgsl/quant/fields.wgsl`.
+        Format::IQ3_S | Format::IQ3_XXS => {
+            let halving = u8::from(format == Format::IQ3_XXS);
+            let entry = |entry: &[u8; 4]| word(entry.map(|magnitude| magnitude >> halving), 5, 10);
+            ("u32", 4, values.as_chunks().0.iter().flat_map(entry).collect())
+        }
+        _ => {
+            let entry = |&[a, b, c, d, e, f, g, h]: &[u8; 8]| [word([a, b, e, f], 3, 9), word([c, d, g, h], 3, 9)];
+            ("vec2<u32>", 8, values.as_chunks().0.iter().flat_map(entry).flatten().collect())
+        }
     };
     Some(Table { element, entries: bytes.len() / size, bytes })
+}
+
+/// Two magnitudes in each half of a word, at bits `low` and `high` of it.
+fn word(magnitudes: [u8; 4], low: u32, high: u32) -> [u8; 4] {
+    let [a, b, c, d] = magnitudes.map(u32::from);
+    ((a | c << 16) << low | (b | d << 16) << high).to_le_bytes()
 }
