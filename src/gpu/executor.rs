@@ -33,7 +33,7 @@ pub struct Settings {
 }
 
 pub struct GpuExecutor {
-    gpu: Gpu,
+    pub(super) gpu: Gpu,
     graph: Arc<Graph>,
     inputs: Inputs,
     buffers: Buffers,

@@ -57,11 +57,11 @@ pub struct Tile {
     pub rows: usize,
     /// Sets of such threads in a workgroup; for a fused down product, on each expert.
     pub teams: usize,
-    /// The most tokens that share the decoding of an expert.
+    /// The most tokens that share the decoding of a unit.
     pub group: usize,
     /// A dense product measures its input's RMS, gate/up routes, or down combines. Experts are then not grouped.
     pub fused: bool,
-    /// Codebooks are copied to workgroup memory.
+    /// Codebooks, and a fused gate/up's input, are copied to workgroup memory.
     pub staged: bool,
 }
 
@@ -98,8 +98,8 @@ impl Site {
         self.columns / self.streams / UNIT
     }
 
-    fn has_codebook(&self) -> bool {
-        self.formats.iter().any(|format| !format.codebook().is_empty())
+    fn can_stage(&self, fused: bool) -> bool {
+        (fused && self.stage == Stage::GateUp) || self.formats.iter().any(|format| !format.codebook().is_empty())
     }
 
     /// Lane counts that cover a row in one step or a few, with hardly a lane idle, and the usual powers of two.
@@ -138,12 +138,12 @@ impl Site {
 
     /// Every tile worth trying for windows of up to `capacity` tokens.
     pub fn candidates(&self, capacity: usize) -> Vec<Tile> {
-        let mut modes = vec![(false, capacity)];
+        let groups = [1, 2, 4, 8].into_iter().filter(|&group| group == capacity || (2..capacity).contains(&group));
+        let mut modes: Vec<_> = groups.clone().map(|group| (false, group)).collect();
         if self.stage != Stage::Dense {
             modes.push((true, 1));
-            modes.extend([2, 4].into_iter().filter(|&group| group < capacity).map(|group| (false, group)));
         } else if self.normed {
-            modes.push((true, capacity));
+            modes.extend(groups.map(|group| (true, group)));
         }
         let mut tiles = Vec::new();
         for lanes in self.lane_counts() {
@@ -153,7 +153,7 @@ impl Site {
                         let tile = Tile { lanes, rows, teams, group, fused, staged: false };
                         if rows == 1 || self.has_room_for(&tile) {
                             tiles.push(tile);
-                            tiles.extend(self.has_codebook().then_some(Tile { staged: true, ..tile }));
+                            tiles.extend(self.can_stage(fused).then_some(Tile { staged: true, ..tile }));
                         }
                     }
                 }
@@ -190,8 +190,8 @@ impl Site {
         let fused = match self.stage {
             Stage::Dense => self.normed && capacity <= 2,
             // Routing in every workgroup pays only where cores would otherwise idle.
-            Stage::GateUp => capacity == 1 && class == Class::Wide,
-            Stage::Down => capacity == 1,
+            Stage::GateUp => class == Class::Wide,
+            Stage::Down => capacity == 1 || class == Class::Wide,
         };
         let group = if self.stage == Stage::Dense {
             capacity
@@ -204,9 +204,10 @@ impl Site {
             Class::Apple => 2,
             Class::Wide => (self.rows * self.matrices * lanes * self.streams / (1 << 17)).clamp(1, 2),
         };
-        let teams = self.team_counts(lanes, fused)[0];
+        let counts = self.team_counts(lanes, fused);
+        let teams = counts[if fused && self.stage != Stage::Dense { 2.min(counts.len() - 1) } else { 0 }];
         let tile =
-            |rows| Tile { lanes, rows, teams, group, fused, staged: class == Class::Wide && self.has_codebook() };
+            |rows| Tile { lanes, rows, teams, group, fused, staged: class == Class::Wide && self.can_stage(fused) };
         let fitting = [8, 4, 2]
             .map(tile)
             .into_iter()

@@ -17,7 +17,7 @@ use crate::{Error, Progress, Result};
 const CAPACITIES: [usize; 4] = [1, 2, 4, 8];
 /// Windows timed per candidate.
 const ROUNDS: usize = 5;
-const WARM_UP: Duration = Duration::from_millis(250);
+const WARM_UP: Duration = Duration::from_millis(1000);
 /// A candidate must take at most this share of the time of the tile in use, so that noise changes nothing.
 const MARGIN: f64 = 0.98;
 
@@ -114,7 +114,7 @@ impl GpuExecutor {
         let window = random_window(graph, tokens, 0);
         self.run(window.clone())?;
         let start = Instant::now();
-        while start.elapsed() < WARM_UP {
+        while start.elapsed() < WARM_UP && !self.gpu.info().software {
             self.run(window.clone())?;
         }
         Ok(())
@@ -141,6 +141,9 @@ impl GpuExecutor {
                     std::iter::once(current).chain(others).map(|tile| (tile, Duration::ZERO)).collect::<Vec<_>>(),
                 );
             }
+        }
+        if trials.is_empty() {
+            return Ok(trials);
         }
         let rounds: Vec<_> = (0..trials.values().map(Vec::len).max().unwrap_or(0))
             .map(|round| {

@@ -1,18 +1,24 @@
 // Attention for `together` heads that share a key head (x), one split (y) and one token (z), with an online softmax.
 // It first caches the window's keys and values that it will read; other workgroups may write the same bits.
 #from "attention/heads.wgsl" import pieces, rotated
-#from "lib/reduce.wgsl" import across_workgroup
+#from "lib/reduce.wgsl" import across_workgroup, team_sum
 #include "lib/math.wgsl"
 #include "lib/window.wgsl"
 {{ pieces(size) }}
 #include "attention/reach.wgsl"
 #include "attention/result.wgsl"
+#include "attention/shares.wgsl"
 
 const KEY_HEADS = {{key_heads}}u;
 const PAGE = {{page}}u;
-#set quads = (together + 3) // 4
-// Loads that a thread has in flight.
-#set batch = [16 if together == 1 else 4, size // 8] | min
+// Heads are handled in sets of up to four.
+#set width = 1 if together == 1 else 2 if together == 2 else 4
+#set sets = (together + width - 1) // width
+#set type = "f32" if width == 1 else "vec" ~ width ~ "<f32>"
+alias Heads = {{type}};
+#macro of(name, head)
+{{name}}{{head // width}}{{"" if width == 1 else "[" ~ head % width ~ "]"}}
+#endmacro
 
 var<storage, read> q: array<vec4<f32>>; // [tokens][HEADS][SIZE / 4]
 var<storage, read> k: array<vec4<f32>>; // [tokens][KEY_HEADS][SIZE / 4]
@@ -24,11 +30,11 @@ var<storage, read_write> values: array<vec4<u32>>; // [page][KEY_HEADS][PAGE][PI
 var<storage, read_write> partial_sums: array<f32>; // [tokens][HEADS][SPLITS][SIZE]
 var<storage, read_write> partial_weights: array<vec2<f32>>; // [tokens][HEADS][SPLITS]: top score, weight
 
-var<workgroup> queries: array<Piece, {{together}} * PIECES>;
-var<workgroup> chunk_weights: array<vec4<f32>, {{quads}} * CHUNK>; // [head / 4][entry]
+var<workgroup> queries: array<Piece, {{together}} * HEAD_THREADS>;
+var<workgroup> chunk_weights: array<Heads, {{sets}} * CHUNK>; // [set][entry]
 var<workgroup> chunk_values: array<u32, CHUNK>;
 
-{{ across_workgroup(256) }}
+{{ across_workgroup(512, type) }}
 {{ rotated("query", "q", size, q_norm, "angles", rope) }}
 {{ rotated("key", "k", size, k_norm, "angles", rope) }}
 
@@ -38,7 +44,8 @@ fn cell(sequence: u32, key_head: u32, position: u32) -> vec2<u32> {
     return (page * KEY_HEADS + key_head) * PIECES * PAGE + position % PAGE * vec2(1, PIECES);
 }
 
-fn cache_window(thread: u32, token: u32, key_head: u32, split: u32) {
+// Caches a piece of a key, or of a value, of a token up to `token`.
+fn cache_window(thread: u32, token: u32, key_head: u32, split: u32, of_key: bool) {
     let other = window.tokens[token].first + thread / HEAD_THREADS;
     if other > token { return; }
     let position = window.tokens[other].position;
@@ -48,16 +55,15 @@ fn cache_window(thread: u32, token: u32, key_head: u32, split: u32) {
     let piece = thread % HEAD_THREADS;
     let head = other * KEY_HEADS + key_head;
     let at = cell(window.tokens[token].sequence, key_head, position);
-    let from_ = 2 * (head * PIECES + min(piece, PIECES - 1));
-    let value = Piece(v[from_], v[from_ + 1]);
-    let rotated = key(head, other, piece);
-    if piece < PIECES {
-        keys[at.x + piece * PAGE] = pack(rotated);
-        values[at.y + piece] = pack(value);
+    if of_key {
+        let rotated = key(head, other, piece);
+        if piece < PIECES { keys[at.x + piece * PAGE] = pack(rotated); }
+    } else if piece < PIECES {
+        values[at.y + piece] = pack(Piece(v[2 * (head * PIECES + piece)], v[2 * (head * PIECES + piece) + 1]));
     }
 }
 
-@compute @workgroup_size(256)
+@compute @workgroup_size(512)
 fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) thread: u32) {
     let token = id.z;
     let position = window.tokens[token].position;
@@ -66,94 +72,111 @@ fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) t
     let first_head = id.x * {{together}};
     let key_head = first_head / (HEADS / KEY_HEADS);
 
-    // From the far end, so that other subgroups prepare the queries meanwhile.
-    cache_window(255 - thread, token, key_head, id.y);
+    // Queries, keys and values start on different subgroups.
     if thread < {{together}} * HEAD_THREADS {
         let piece = query(token * HEADS + first_head + thread / HEAD_THREADS, token, thread % HEAD_THREADS);
-        if thread % HEAD_THREADS < PIECES { queries[thread / HEAD_THREADS * PIECES + thread % HEAD_THREADS] = piece; }
+        let kept = f32(thread % HEAD_THREADS < PIECES);
+        queries[thread] = Piece(piece.low * kept, piece.high * kept);
+    }
+    if thread >= 256 {
+        cache_window(thread - 256, token, key_head, id.y, true);
+    } else {
+        cache_window(255 - thread, token, key_head, id.y, false);
     }
     storageBarrier();
     workgroupBarrier();
 
-#for quad in range(quads)
-    var top{{quad}} = vec4(LOWEST);
-    var weight{{quad}} = vec4(0.0);
+#for group in range(sets)
+    var top{{group}} = Heads(LOWEST);
+    var weight{{group}} = Heads();
 #endfor
 #for head in range(together)
     var sum{{head}} = Piece();
 #endfor
     let count = entry_count(position);
     for (var start = id.y * CHUNK; start < count; start += SPLITS * CHUNK) {
-        // A thread scores an entry. Those past the end stand on the last one, with no weight.
-        let filled = min(count - start, CHUNK);
-        let at = cell(sequence, key_head, entry_position(token, position, start + min(thread, filled - 1)));
-        chunk_values[thread] = at.y;
-#for head in range(4 * quads)
-        var score{{head}} = vec4(0.0);
+        // Four threads score an entry. Those past the end stand on the last one, with no weight.
+        let entry = thread / 4;
+        let seen = start + entry < count;
+        let at = cell(sequence, key_head, entry_position(token, position, min(start + entry, count - 1)));
+#for i in range((size // 8 + 3) // 4)
+        let key{{i}} = keys[at.x + min({{4 * i}} + thread % 4, PIECES - 1) * PAGE];
 #endfor
-        if thread < filled {
-#set run = 1 if (size // 8) % batch else batch
-            for (var piece = 0u; piece < PIECES; piece += {{run}}) {
-#for i in range(run)
-                let key{{i}} = keys[at.x + (piece + {{i}}) * PAGE];
-#endfor
-#for i in range(run)
-  #for head in range(together)
-                score{{head}} = multiply_add(unpack(key{{i}}), queries[{{head}} * PIECES + piece + {{i}}], score{{head}});
-  #endfor
-#endfor
-            }
-        }
-
-#for quad in range(quads)
-        let dots{{quad}} = vec4({% for head in range(4 * quad, 4 * quad + 4) %}sum_of(score{{head}}), {% endfor %});
-        let raised{{quad}} = max(top{{quad}}, all_max(thread, select(vec4(LOWEST), dots{{quad}} * {{scale}}, thread < filled)));
-        let below{{quad}} = fma(dots{{quad}}, vec4({{scale}}), -raised{{quad}});
-        let own{{quad}} = select(vec4(0.0), vec4({% for i in range(4) %}bounded_exp(below{{quad}}[{{i}}]), {% endfor %}), thread < filled);
-        let fade{{quad}} = exp(max(top{{quad}} - raised{{quad}}, vec4(-87.0)));
-        top{{quad}} = raised{{quad}};
-        weight{{quad}} = fma(weight{{quad}}, fade{{quad}}, own{{quad}});
-        chunk_weights[{{quad}} * CHUNK + thread] = own{{quad}};
+#for group in range(sets)
+        var dots{{group}} = Heads();
 #endfor
 #for head in range(together)
-        sum{{head}} = Piece(sum{{head}}.low * fade{{head // 4}}[{{head % 4}}], sum{{head}}.high * fade{{head // 4}}[{{head % 4}}]);
+        var dot{{head}} = vec4(0.0);
+#endfor
+#for i in range((size // 8 + 3) // 4)
+  #for head in range(together)
+        dot{{head}} = multiply_add(unpack(key{{i}}), queries[{{head}} * HEAD_THREADS + {{4 * i}} + thread % 4], dot{{head}});
+  #endfor
+#endfor
+#for head in range(together)
+        {{ of("dots", head) | trim }} = sum_of(dot{{head}});
+#endfor
+
+#for group in range(sets)
+        {{ team_sum("dots" ~ group, 4) }}
+        let raised{{group}} = max(top{{group}}, all_max(thread, dots{{group}} * {{scale}}));
+        let below{{group}} = fma(dots{{group}}, Heads({{scale}}), -raised{{group}});
+        var own{{group}} = Heads();
+  #for head in range(group * width, [together, (group + 1) * width] | min)
+        {{ of("own", head) | trim }} = select(0.0, bounded_exp({{ of("below", head) | trim }}), seen);
+  #endfor
+        let fade{{group}} = exp(max(top{{group}} - raised{{group}}, Heads(-87.0)));
+        top{{group}} = raised{{group}};
+        weight{{group}} = fma(weight{{group}}, fade{{group}}, own{{group}});
+        if thread % 4 == 0 { chunk_weights[{{group}} * CHUNK + entry] = own{{group}}; }
+#endfor
+        if thread % 4 == 0 { chunk_values[entry] = at.y; }
+#for head in range(together)
+        sum{{head}} = Piece(sum{{head}}.low * {{ of("fade", head) | trim }}, sum{{head}}.high * {{ of("fade", head) | trim }});
 #endfor
         workgroupBarrier();
 
-        for (var entry = thread / PIECES; entry < filled && thread < SHARES * PIECES; entry += {{batch}} * SHARES) {
-#for i in range(batch)
-            let entry{{i}} = min(entry + {{i}} * SHARES, CHUNK - 1);
-            let value{{i}} = values[chunk_values[entry{{i}}] + thread % PIECES];
+#set shares = [512 // (size // 8), 128] | min
+#for first in range(0, 128, shares)
+        let entry{{first}} = min({{first}} + thread / PIECES, CHUNK - 1);
+        let packed{{first}} = values[chunk_values[entry{{first}}] + thread % PIECES];
 #endfor
-#for i in range(batch)
-            if entry + {{i}} * SHARES < filled {
-                let value = unpack(value{{i}});
-  #for head in range(together)
-                let share{{head}} = vec4(chunk_weights[{{head // 4}} * CHUNK + entry{{i}}][{{head % 4}}]);
-                sum{{head}} = Piece(fma(share{{head}}, value.low, sum{{head}}.low), fma(share{{head}}, value.high, sum{{head}}.high));
+#for first in range(0, 128, shares)
+        if {{"true" if first + shares <= 128 else first ~ " + thread / PIECES < CHUNK"}} {
+            let value = unpack(packed{{first}});
+  #for group in range(sets)
+            let weights{{group}} = chunk_weights[{{group}} * CHUNK + entry{{first}}];
   #endfor
-            }
-#endfor
+  #for head in range(together)
+            let share{{head}} = vec4({{ of("weights", head) | trim }});
+            sum{{head}} = Piece(fma(share{{head}}, value.low, sum{{head}}.low), fma(share{{head}}, value.high, sum{{head}}.high));
+  #endfor
         }
-        workgroupBarrier();
+#endfor
     }
 
-#for quad in range(quads)
-    weight{{quad}} = all_sum(thread, weight{{quad}});
+#for group in range(sets)
+    // Each entry was counted by its four threads.
+    weight{{group}} = all_sum(thread, weight{{group}}) * 0.25;
 #endfor
-#for head in range(together)
-    {
-        let sum = sum_shares(thread, sum{{head}});
-        let weights = vec2(top{{head // 4}}[{{head % 4}}], weight{{head // 4}}[{{head % 4}}]);
-        let partial = (token * HEADS + first_head + {{head}}) * SPLITS + id.y;
-        if thread < SIZE {
+    // A loop, with the next head moved into the first one's registers, keeps the code short.
+    for (var i = 0u; i < {{together}}{{" && first_head + i < HEADS" if together > 1 else ""}}; i++) {
+        let head = first_head + i;
+        let sum = sum_shares(thread, sum0);
+        let weights = vec2({{ of("top", 0) | trim }}, {{ of("weight", 0) | trim }});
+        let partial = (token * HEADS + head) * SPLITS + id.y;
+        if thread < 2 * SIZE && thread % 2 == 0 {
             if split_count(position) == 1 {
-                store_result(token, first_head + {{head}}, thread, sum, weights.x, weights.y);
+                store_result(token, head, thread / 2, sum, weights.x, weights.y);
             } else {
-                partial_sums[partial * SIZE + thread] = sum;
+                partial_sums[partial * SIZE + thread / 2] = sum;
                 if thread == 0 { partial_weights[partial] = weights; }
             }
         }
-    }
+#for head in range(together - 1)
+        sum{{head}} = sum{{head + 1}};
+        {{ of("top", head) | trim }} = {{ of("top", head + 1) | trim }};
+        {{ of("weight", head) | trim }} = {{ of("weight", head + 1) | trim }};
 #endfor
+    }
 }

@@ -51,12 +51,15 @@ fn {{name}}(head: u32, token: u32, thread: u32) -> Piece {
     let piece = Piece({{name}}_four(at, token, i), {{name}}_four(at, token, i + 1));
   #if norm
     var four = vec4(0.0);
-    #for first in range(0, size // 4, 4)
-    let v{{first}} = select(vec4(0.0), {{source}}[at + min({{first}} + thread % 4, 2 * PIECES - 1)], {{first}} + thread % 4 < 2 * PIECES);
+    #set threads = (size // 8 + 3) // 4 * 4
+    #set lanes = [subgroup, 32 if threads % 32 == 0 else 16 if threads % 16 == 0 else 8 if threads % 8 == 0 else 4] | min
+    #for first in range(0, size // 4, lanes)
+    let i{{first}} = {{first}} + thread % {{lanes}};
+    let v{{first}} = select(vec4(0.0), {{source}}[at + min(i{{first}}, 2 * PIECES - 1)], i{{first}} < 2 * PIECES);
     four = fma(v{{first}}, v{{first}}, four);
     #endfor
     var squares = sum_of(four);
-    {{ team_sum("squares", 4) }}
+    {{ team_sum("squares", lanes) }}
     let scale = inverse_rms(squares, {{size}}, {{norm.epsilon}});
     return Piece(piece.low * scale, piece.high * scale);
   #else

@@ -6,34 +6,35 @@
 {{ pieces(size) }}
 #include "attention/reach.wgsl"
 #include "attention/result.wgsl"
+#include "attention/shares.wgsl"
 
 var<storage, read> partial_sums: array<Piece>; // [tokens][HEADS][SPLITS][PIECES]
 var<storage, read> partial_weights: array<vec2<f32>>; // [tokens][HEADS][SPLITS]: top score, weight
-var<workgroup> fades: array<f32, 256>;
+var<workgroup> fades: array<f32, 512>;
 
-{{ across_workgroup(256) }}
+{{ across_workgroup(512, "f32") }}
 
-@compute @workgroup_size(256)
+@compute @workgroup_size(512)
 fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) thread: u32) {
     let splits = split_count(window.tokens[id.y].position);
     if splits == 1 { return; }
     let first = (id.y * HEADS + id.x) * SPLITS;
     let own = partial_weights[first + min(thread, splits - 1)];
-#set shares = 256 // (size // 8)
+#set shares = [512 // (size // 8), 128] | min
 #for start in range(0, splits, shares)
     let piece{{start}} = partial_sums[(first + min({{start}} + thread / PIECES, splits - 1)) * PIECES + thread % PIECES];
 #endfor
 
-    let top = all_max(thread, vec4(own.x)).x;
+    let top = all_max(thread, own.x);
     let fade = select(0.0, bounded_exp(own.x - top), thread < splits);
     fades[thread] = fade;
-    let weight = all_sum(thread, vec4(fade * own.y)).x;
+    let weight = all_sum(thread, fade * own.y);
 
     var sum = Piece();
 #for start in range(0, splits, shares)
-    let fade{{start}} = vec4(fades[min({{start}} + thread / PIECES, 255)]);
+    let fade{{start}} = vec4(fades[min({{start}} + thread / PIECES, 511)]);
     sum = Piece(fma(fade{{start}}, piece{{start}}.low, sum.low), fma(fade{{start}}, piece{{start}}.high, sum.high));
 #endfor
     let total = sum_shares(thread, sum);
-    if thread < SIZE { store_result(id.y, id.x, thread, total, top, weight); }
+    if thread < 2 * SIZE && thread % 2 == 0 { store_result(id.y, id.x, thread / 2, total, top, weight); }
 }

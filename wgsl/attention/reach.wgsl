@@ -1,6 +1,6 @@
 // What a token sees is a list of entries, cut into chunks. Chunk c goes to split c % SPLITS, so the order of
 // every sum depends on the token's position alone.
-const CHUNK = 256u;
+const CHUNK = 128u;
 const SPLITS = {{splits}}u;
 
 #if reach.kind == "selected"

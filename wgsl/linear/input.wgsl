@@ -3,7 +3,9 @@
 #from "linear/rms.wgsl" import rms
 
 // `input_scale` holds once `begin_input` and a barrier have run.
-#macro input(x, threads)
+// It covers `tokens` tokens from `first_token` on.
+#macro input(x, threads, tokens)
+var<private> first_token: u32;
   #set count = tokens * x.streams
 var<storage, read> x: array<vec4<f32>>; // [tokens][columns / 4], interleaved
 
@@ -11,14 +13,14 @@ var<storage, read> x: array<vec4<f32>>; // [tokens][columns / 4], interleaved
 var<storage, read_write> x_scales: array<f32>; // [tokens][streams]
 {{ rms(x, count, threads) }}
 
-fn begin_input(thread: u32) { measure(thread, 0); }
+fn begin_input(thread: u32) { measure(thread, first_token * {{x.streams}}); }
 fn input_scale(token: u32, stream: u32) -> f32 { return measured(token * {{x.streams}} + stream); }
-fn publish_scales(thread: u32) { if thread < {{count}} { x_scales[thread] = measured(thread); } }
+fn publish_scales(thread: u32) { if thread < {{count}} { x_scales[first_token * {{x.streams}} + thread] = measured(thread); } }
   #elif x.norm == "published"
 var<storage, read> x_scales: array<f32>; // [tokens][streams]
 var<workgroup> scales: array<f32, {{count}}>;
 
-fn begin_input(thread: u32) { if thread < {{count}} { scales[thread] = x_scales[thread]; } }
+fn begin_input(thread: u32) { if thread < {{count}} { scales[thread] = x_scales[first_token * {{x.streams}} + thread]; } }
 fn input_scale(token: u32, stream: u32) -> f32 { return scales[token * {{x.streams}} + stream]; }
   #else
 fn begin_input(thread: u32) {}

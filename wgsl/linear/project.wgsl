@@ -1,4 +1,5 @@
 // Dense products of one input, for a window of tokens. Each job has its own range of workgroups.
+// A workgroup takes `tile.group` tokens; neighbouring ones take the others, and find the weights in the cache.
 #from "lib/layout.wgsl" import place
 #from "lib/stream.wgsl" import residual
 #from "linear/dot.wgsl" import dot, steps, totals
@@ -12,8 +13,8 @@ const ROWS = {{tile.teams * tile.rows}}u; // of a workgroup
 
 {{ declare(tensors, codebooks, tile.staged, threads) }}
 {{ steps() }}
-{{ totals("sums", tile, tokens, jobs | map(attribute="matrices") | map("length") | max, tile.teams, x.streams) }}
-{{ input(x, threads) }}
+{{ totals("sums", tile, tile.group, jobs | map(attribute="matrices") | map("length") | max, tile.teams, x.streams) }}
+{{ input(x, threads, tile.group) }}
 
 #for job in jobs
   #set J = job.name
@@ -32,15 +33,15 @@ var<storage, read> {{J}}_normed: array<f32>; // [tokens][streams][rows], interle
 var<storage, read> {{J}}_scales: array<f32>; // [tokens][streams]
   #endif
 
-{{ dot(J ~ "_dot", "sums", tile, job.matrices, "x", x.width, x.streams, tokens) }}
+{{ dot(J ~ "_dot", "sums", tile, job.matrices, "x", x.width, x.streams, tile.group) }}
 
 // What an item, [token][stream][row of the workgroup], needs besides its product. The bias is last.
 fn {{J}}_inputs(first: u32, item: u32) -> vec4<f32> {
     var inputs = vec4(0.0);
     let row = first + item % ROWS;
-    if item < ROWS * {{copies * tokens}} && row < {{job.rows}} {
+    if item < ROWS * {{copies * tile.group}} && row < {{job.rows}} {
   #if job.finish == "residual"
-        inputs = vec4({{J}}_fetch(item / ROWS / {{copies}}, item / ROWS % {{copies}}, row), 0.0);
+        inputs = vec4({{J}}_fetch(first_token + item / ROWS / {{copies}}, item / ROWS % {{copies}}, row), 0.0);
   #endif
   #if job.bias
         inputs.w = {{J}}_bias[row];
@@ -50,9 +51,10 @@ fn {{J}}_inputs(first: u32, item: u32) -> vec4<f32> {
 }
 
 fn {{J}}_finish(row: u32, item: u32, inputs: vec4<f32>) {
-    let token = item / ROWS / {{copies}};
+    let member = item / ROWS / {{copies}};
+    let token = first_token + member;
   #for m in range(matrices)
-    let y{{m}} = product(item % ROWS, token, token, {{m}}, {{matrices}}, {{"0.0" if m else "inputs.w"}});
+    let y{{m}} = product(item % ROWS, member, member, {{m}}, {{matrices}}, {{"0.0" if m else "inputs.w"}});
   #endfor
   #if job.finish == "residual"
     {{J}}_add(token, item / ROWS % {{copies}}, row, inputs.xyz, y0);
@@ -77,9 +79,9 @@ fn {{J}}_finish(row: u32, item: u32, inputs: vec4<f32>) {
 
 fn {{J}}(thread: u32, first: u32) {
     var inputs = {{J}}_inputs(first, thread);
-    {{J}}_dot(thread, first + thread / {{tile.lanes * x.streams}} * {{tile.rows}}, {{job.rows - 1}}, array({% for t in range(tokens) %}{{t}}u, {% endfor %}));
+    {{J}}_dot(thread, first + thread / {{tile.lanes * x.streams}} * {{tile.rows}}, {{job.rows - 1}}, array({% for t in range(tile.group) %}first_token + {{t}}, {% endfor %}));
     workgroupBarrier();
-    for (var item = thread; item < ROWS * {{copies * tokens}}; item += THREADS) {
+    for (var item = thread; item < ROWS * {{copies * tile.group}}; item += THREADS) {
         if item != thread { inputs = {{J}}_inputs(first, item); }
         let row = first + item % ROWS;
         if row < {{job.rows}} { {{J}}_finish(row, item, inputs); }
@@ -89,7 +91,9 @@ fn {{J}}(thread: u32, first: u32) {
 
 @compute @workgroup_size(THREADS)
 fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) thread: u32) {
-    let group = id.y * {{grid_width}} + id.x;
+    let index = id.y * {{grid_width}} + id.x;
+    let group = index / {{tokens // tile.group}};
+    first_token = index % {{tokens // tile.group}} * {{tile.group}};
     stage_codebooks(thread);
     begin_input(thread);
 #for job in jobs

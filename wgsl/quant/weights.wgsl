@@ -24,13 +24,15 @@ fn entry_{{book.format}}(i: u32) -> {{book.element}} { return {{"staged" if stag
 #endfor
 
 fn stage_codebooks(thread: u32) {
+    copy_codebooks(thread);
+    {{"workgroupBarrier();" if staged and codebooks else ""}}
+}
+
+fn copy_codebooks(thread: u32) {
 #for book in codebooks if staged
   #for first in range(0, book.entries, threads)
     if {{first}} + thread < {{book.entries}} { staged_{{book.format}}[{{first}} + thread] = codebook_{{book.format}}[{{first}} + thread]; }
   #endfor
-  #if loop.last
-    workgroupBarrier();
-  #endif
 #endfor
 }
 

@@ -8,9 +8,7 @@ use crate::gpu::tiles::Class;
 use crate::graph::{Attention, HeadNorm, Pairing, Reach};
 
 /// Entries that a workgroup attends to at a time.
-const CHUNK: usize = 256;
-/// The most query heads that share a workgroup, and so a read of the cache.
-const MOST_TOGETHER: usize = 8;
+const CHUNK: usize = 128;
 
 pub fn norm(norm: Option<&HeadNorm>) -> Json {
     norm.map(|norm| json!({ "epsilon": norm.epsilon })).into()
@@ -38,10 +36,10 @@ impl Planner<'_> {
             Reach::Sliding(size) => (size + MAX_WINDOW, Per::Sequence),
             _ => (PAGE, Per::Page),
         };
-        // Workgroups that fill the device, and the splits that reach that number at depth.
-        let (to_fill, most_splits) = match self.target.class {
-            Class::Apple => (64, 16),
-            Class::Wide => (512, 64),
+        // Workgroups that fill the device, the splits that keep it busy at depth, and the heads whose sums fit registers.
+        let (to_fill, most_splits, most_together) = match self.target.class {
+            Class::Apple => (64, 16, 4),
+            Class::Wide => (400, 32, 8),
         };
         let splits = most_entries.div_ceil(CHUNK).min(most_splits);
         let entries = move |extent: Extent| extent.depth.min(most_entries);
@@ -74,7 +72,7 @@ impl Planner<'_> {
         ]);
         // Heads go apart while that fills the device better, and together once the cache's bytes matter more.
         // Each head's arithmetic is the same either way.
-        let most = (1..=MOST_TOGETHER).rfind(|&count| (heads / key_heads).is_multiple_of(count)).unwrap_or(1);
+        let most = (1..=most_together).rfind(|&count| (heads / key_heads).is_multiple_of(count)).unwrap_or(1);
         let chosen =
             move |extent: Extent| if heads * splits_used(extent) * extent.tokens <= to_fill { 1 } else { most };
         let can_fill = heads * splits * self.capacity > to_fill;

@@ -46,6 +46,7 @@ impl Planner<'_> {
             groups += rows(part).div_ceil(tile.teams * tile.rows);
             job["groups"] = json!(start..groups);
         }
+        groups *= self.capacity / tile.group;
         let grid = [groups.div_ceil(groups.div_ceil(GRID_WIDTH)), groups.div_ceil(GRID_WIDTH), 1];
 
         let mut parameters = json!({

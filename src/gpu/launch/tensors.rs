@@ -40,7 +40,7 @@ impl Tensors {
 
     fn can_stage(&self) -> bool {
         let bytes: usize = self.formats().into_iter().filter_map(codebook::table).map(|table| table.bytes.len()).sum();
-        (1..=STAGED_BYTES).contains(&bytes)
+        bytes <= STAGED_BYTES
     }
 
     /// Describes a tile, whose codebooks are staged only if all of these fit.

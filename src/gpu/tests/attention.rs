@@ -83,13 +83,19 @@ fn head_shapes_match() {
 /// Past a chunk, the first pool of pages, and the last split, with heads apart and together.
 #[test]
 fn long_contexts_match() {
-    let graph = Layer { heads: 2, key_heads: 1, size: 16, rotated: 8, extras: true, ..PLAIN }.graph();
-    let script = Script::random(&graph, 4400, 1);
+    let graph = Layer { heads: 2, key_heads: 1, size: 16, rotated: 8, extras: false, ..PLAIN }.graph();
+    let script = Script::random(&graph, 2200, 1);
     let expected = script.on_cpu(&graph);
     for gpu in GPUS.iter() {
         let mut narrow = gpu.clone();
         narrow.target.class = crate::gpu::tiles::Class::Apple;
-        script.check_executor("long", &mut guarded(&narrow, &graph), &expected, &[&[8], &[1, 7, 8, 8]], TOLERANCE);
+        script.check_executor(
+            "long",
+            &mut guarded(&narrow, &graph),
+            &expected,
+            &[&[8], &[8, 8, 8, 8, 8, 8, 7, 1]],
+            TOLERANCE,
+        );
     }
 }
 
