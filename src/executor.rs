@@ -124,3 +124,32 @@ pub trait Executor: Send {
         Ok(start.elapsed())
     }
 }
+
+/// The state of a sequence at one moment, which its executor holds until it is told to forget it.
+#[derive(Debug, PartialEq, Eq, Hash)]
+pub struct Snapshot(pub(crate) u64);
+
+/// Keeps and brings back the states of sequences. Every call takes effect after the windows already queued.
+pub trait Snapshots {
+    /// `length` is the sequence's next position. The sequence may go on, but not go back before that.
+    fn save(&mut self, sequence: usize, length: usize) -> Result<Snapshot>;
+
+    /// Sets a sequence to the state after `ids`: those that were saved or, if the graph can rewind, their start.
+    /// The sequence must have been released, unless this is its own latest snapshot.
+    fn restore(&mut self, snapshot: &Snapshot, sequence: usize, ids: &[u32]) -> Result<()>;
+
+    fn forget(&mut self, snapshot: Snapshot);
+
+    /// The memory that the snapshots hold together.
+    fn saved_bytes(&self) -> u64;
+
+    /// Gives back what memory it can. No sequence may be in use.
+    fn trim(&mut self);
+
+    /// Equal for executors of one graph that can import each other's exports.
+    fn layout(&self) -> String;
+
+    fn export(&mut self, snapshot: &Snapshot) -> Result<Vec<u8>>;
+
+    fn import(&mut self, length: usize, bytes: &[u8]) -> Result<Snapshot>;
+}

@@ -1,7 +1,7 @@
 //! A mixture-of-experts language-model engine on wgpu.
 //!
 //! A [`Model`] holds the weights and is shared. A [`Chat`] holds the state of one conversation. Its [`Reply`] is an
-//! iterator of [`Event`]s, which generates as it is read.
+//! iterator of [`Event`]s, which the model's own thread generates.
 //!
 //! ```no_run
 #![doc = include_str!("../examples/chat.rs")]
@@ -36,11 +36,12 @@ pub mod models;
 pub mod quant;
 
 pub use engine::{
-    Chat, Counts, Device, DeviceChoice, EndReason, Event, FormatShare, LoadOptions, Logits, Model, ModelFile,
-    ModelInfo, Perplexity, Reply, ReplyOptions, Step, Summary, Tokens, bench,
+    Activity, Chat, Counts, Device, DeviceChoice, Drafting, Effort, EndReason, Event, FormatShare, LoadOptions, Logits,
+    Model, ModelFile, ModelInfo, Odds, Penalties, Perplexity, Reply, ReplyOptions, Summary, Thinking, Token,
+    ToolChoice, bench,
 };
 pub use error::{Error, Result};
 pub use gpu::{AdapterInfo, Memory, Tuned};
 pub use progress::{Progress, Stage};
 pub use source::DEFAULT_MODEL;
-pub use text::{Message, Role};
+pub use text::{ChatOptions, Message, Role, ToolCall};

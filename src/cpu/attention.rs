@@ -3,17 +3,25 @@
 use half::f16;
 use half::slice::HalfFloatSliceExt;
 use rayon::prelude::*;
+use serde::{Deserialize, Serialize};
 
+use super::halves::Halves;
 use super::indexer;
 use super::math::{add_scaled, dot, rms_norm, rotate, sigmoid, softmax, to_cached};
 use super::pass::TokenValues;
 use crate::graph::{Attention, HeadNorm, Reach};
 
-#[derive(Default)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Cache {
     /// Per key head, `[slot][key; value]`. A slot is a position, which a sliding window wraps around.
-    heads: Vec<Vec<f16>>,
+    heads: Vec<Halves>,
     blocks: indexer::Blocks,
+}
+
+impl Cache {
+    pub fn bytes(&self) -> usize {
+        self.heads.iter().chain([&self.blocks.keys]).map(|halves| size_of_val(&halves.0[..])).sum()
+    }
 }
 
 pub fn run(op: &Attention, values: TokenValues, position: usize, cache: &mut Cache) -> Vec<f64> {
@@ -30,15 +38,15 @@ pub fn run(op: &Attention, values: TokenValues, position: usize, cache: &mut Cac
         Reach::Selected(indexer) => (position, indexer::select(op, indexer, values, position, &mut cache.blocks)),
     };
 
-    cache.heads.resize(k.len() / size, Vec::new());
-    for (head, (key, value)) in cache.heads.iter_mut().zip(k.chunks(size).zip(values.get(op.v).chunks(size))) {
+    cache.heads.resize(k.len() / size, Halves::default());
+    for (Halves(head), (key, value)) in cache.heads.iter_mut().zip(k.chunks(size).zip(values.get(op.v).chunks(size))) {
         let end = head.len().min((slot + 1) * 2 * size);
         head.splice(slot * 2 * size..end, to_cached(key).chain(to_cached(value)));
     }
 
     let group = q.len() / k.len();
     let heads = q.par_chunks(size).enumerate().flat_map_iter(|(head, query)| {
-        attend(query, &cache.heads[head / group], &visible, op.scale, op.sinks.as_ref().map(|sinks| sinks[head]))
+        attend(query, &cache.heads[head / group].0, &visible, op.scale, op.sinks.as_ref().map(|sinks| sinks[head]))
     });
     let mut out: Vec<f64> = heads.collect();
     if let Some(gate) = op.gate {

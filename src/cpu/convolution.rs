@@ -2,11 +2,17 @@
 
 use std::collections::VecDeque;
 
+use serde::{Deserialize, Serialize};
+
 /// The inputs that are still in reach, the newest first. Those before the sequence's start are zero.
-#[derive(Default)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub struct History(VecDeque<Vec<f64>>);
 
 impl History {
+    pub fn bytes(&self) -> usize {
+        self.0.iter().map(|input| size_of_val(&input[..])).sum()
+    }
+
     /// Takes the next input. `weights` is `[channel][tap]`, oldest tap first, the taps `dilation` tokens apart.
     pub fn convolve(&mut self, input: Vec<f64>, weights: &[f32], dilation: usize) -> Vec<f64> {
         let taps = weights.len() / input.len();

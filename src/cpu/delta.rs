@@ -1,17 +1,24 @@
 //! [`Delta`] for one token.
 
 use rayon::prelude::*;
+use serde::{Deserialize, Serialize};
 
 use super::convolution::History;
 use super::math::{add_scaled, dot, rms_norm, sigmoid, silu};
 use super::pass::TokenValues;
 use crate::graph::Delta;
 
-#[derive(Default)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub struct State {
     inputs: History,
     /// `[value head][value component][key component]`
     memory: Vec<f64>,
+}
+
+impl State {
+    pub fn bytes(&self) -> usize {
+        self.inputs.bytes() + size_of_val(&self.memory[..])
+    }
 }
 
 pub fn run(op: &Delta, values: TokenValues, state: &mut State) -> Vec<f64> {

@@ -1,6 +1,6 @@
 //! Queues windows, checks them, and runs them when they are waited for.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -17,8 +17,11 @@ pub struct CpuExecutor {
     graph: Arc<Graph>,
     /// The index of the last op that reads each value.
     last_reads: HashMap<Value, usize>,
-    sequences: [Sequence; MAX_SEQUENCES],
+    pub(super) sequences: [Sequence; MAX_SEQUENCES],
+    pub(super) saved: BTreeMap<u64, Sequence>,
     queue: VecDeque<Queued>,
+    /// Of windows that had to run before they were waited for.
+    outputs: VecDeque<Result<Output>>,
     previous_samples: Vec<Option<u32>>,
 }
 
@@ -34,7 +37,30 @@ impl CpuExecutor {
         let reads =
             graph.ops.iter().enumerate().flat_map(|(index, op)| op.reads().into_iter().map(move |x| (x, index)));
         let last_reads = reads.chain([(graph.output, graph.ops.len())]).collect();
-        Self { graph, last_reads, sequences: Default::default(), queue: VecDeque::new(), previous_samples: Vec::new() }
+        Self {
+            graph,
+            last_reads,
+            sequences: Default::default(),
+            saved: BTreeMap::new(),
+            queue: VecDeque::new(),
+            outputs: VecDeque::new(),
+            previous_samples: Vec::new(),
+        }
+    }
+
+    /// Runs all the windows that are queued.
+    pub(super) fn catch_up(&mut self) {
+        while !self.queue.is_empty() {
+            let output = self.run_oldest();
+            self.outputs.push_back(output);
+        }
+    }
+
+    fn run_oldest(&mut self) -> Result<Output> {
+        let queued = self.queue.pop_front().ok_or_else(|| Error::Input("no window is queued".into()))?;
+        let output = self.compute(&queued.window, None);
+        queued.then_release.into_iter().for_each(|sequence| self.sequences[sequence] = Sequence::default());
+        output
     }
 
     fn compute(&mut self, window: &Window, mut timings: Option<&mut Vec<Timing>>) -> Result<Output> {
@@ -142,10 +168,7 @@ impl Executor for CpuExecutor {
     }
 
     fn wait(&mut self) -> Result<Output> {
-        let queued = self.queue.pop_front().ok_or_else(|| Error::Input("no window is queued".into()))?;
-        let output = self.compute(&queued.window, None);
-        queued.then_release.into_iter().for_each(|sequence| self.sequences[sequence] = Sequence::default());
-        output
+        self.outputs.pop_front().unwrap_or_else(|| self.run_oldest())
     }
 
     fn release(&mut self, sequence: usize) {

@@ -3,15 +3,17 @@
 use half::f16;
 use half::slice::HalfFloatSliceExt;
 use rayon::prelude::*;
+use serde::{Deserialize, Serialize};
 
+use super::halves::Halves;
 use super::math::{add_scaled, dot, keep_best, rms_norm, rotate, to_cached};
 use super::pass::TokenValues;
 use crate::graph::{Attention, HeadNorm, Indexer};
 
-#[derive(Default)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Blocks {
     /// Of the complete blocks.
-    keys: Vec<f16>,
+    pub keys: Halves,
     /// The incomplete block's part of its mean.
     mean: Vec<f64>,
 }
@@ -31,7 +33,7 @@ pub fn select(
     blocks.mean.resize(size, 0.0);
     add_scaled(&mut blocks.mean, 1.0 / op.block as f64, values.get(op.k));
     if (position + 1).is_multiple_of(op.block) {
-        blocks.keys.extend(to_cached(&prepare(&blocks.mean, &op.k_norm, op.block_angles)));
+        blocks.keys.0.extend(to_cached(&prepare(&blocks.mean, &op.k_norm, op.block_angles)));
         blocks.mean.clear();
     }
 
@@ -40,7 +42,7 @@ pub fn select(
         let key = key.to_f32_vec();
         q.chunks(size).map(|head| dot(&key, head).max(0.0)).sum()
     };
-    let scores: Vec<f64> = blocks.keys.par_chunks(size).map(score).collect();
+    let scores: Vec<f64> = blocks.keys.0.par_chunks(size).map(score).collect();
     let mut chosen = Vec::from_iter(0..scores.len());
     keep_best(&mut chosen, op.blocks, |block| scores[block]);
     chosen.sort_unstable();

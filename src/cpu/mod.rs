@@ -6,6 +6,7 @@ mod attention;
 mod convolution;
 mod delta;
 mod executor;
+mod halves;
 mod indexer;
 mod math;
 mod moe;
@@ -15,6 +16,7 @@ mod product;
 mod project;
 mod route;
 mod sample;
+mod snapshots;
 #[cfg(test)]
 mod tests;
 

@@ -2,6 +2,8 @@
 
 use std::collections::HashMap;
 
+use serde::{Deserialize, Serialize};
+
 use super::math::{rms_norm, sigmoid};
 use super::{attention, convolution, delta, moe, ngram_mix, project};
 use crate::graph::{Embed, Feed, Gain, Op, Residual, Source, Value};
@@ -51,13 +53,21 @@ impl<'a> TokenValues<'a> {
 }
 
 /// All that is remembered of a sequence.
-#[derive(Default)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Sequence {
     pub ids: Vec<u32>,
     /// Each op's state, by the value that it writes.
     caches: HashMap<Value, attention::Cache>,
     deltas: HashMap<Value, delta::State>,
     histories: HashMap<Value, convolution::History>,
+}
+
+impl Sequence {
+    pub fn bytes(&self) -> usize {
+        let caches = self.caches.values().map(attention::Cache::bytes);
+        let deltas = self.deltas.values().map(delta::State::bytes);
+        caches.chain(deltas).chain(self.histories.values().map(convolution::History::bytes)).sum()
+    }
 }
 
 /// Where a token stands, and the rest of its input from the caller.

@@ -8,9 +8,10 @@ use std::time::{Duration, Instant};
 use fastrand::Rng;
 
 use super::device::Backend;
+use super::request::Prompt;
 use super::sequence::Sequence;
-use super::{Device, LoadOptions, Model, ModelFile, ReplyOptions, Tokens};
-use crate::executor::{Id, MAX_WINDOW, Sampling, Timing, Token, Want, Window};
+use super::{Device, LoadOptions, Model, ModelFile, Reply, ReplyOptions};
+use crate::executor::{Id, MAX_SEQUENCES, MAX_WINDOW, Sampling, Timing, Token, Want, Window};
 use crate::gpu::Memory;
 use crate::{Error, Progress, Result, models};
 
@@ -58,7 +59,7 @@ pub struct OpTime {
 
 /// Times a whole model through the code that generates replies. Every run has its own tokens and seed.
 pub struct Bench {
-    sequence: Sequence,
+    model: Model,
     options: ReplyOptions,
     random: Rng,
 }
@@ -67,7 +68,7 @@ impl Bench {
     /// Sampling values that `options` leaves out are temperature 1 and no cutoffs, whatever the file says.
     ///
     /// # Errors
-    /// If the model has no room for another chat.
+    /// If an option is out of range.
     pub fn new(model: &Model, options: &ReplyOptions) -> Result<Self> {
         let options = ReplyOptions {
             temperature: options.temperature.or(Some(1.0)),
@@ -76,7 +77,8 @@ impl Bench {
             min_p: options.min_p.or(Some(0.0)),
             ..options.clone()
         };
-        Ok(Self { sequence: Sequence::new(model)?, random: Rng::with_seed(options.seed.unwrap_or(0)), options })
+        options.check()?;
+        Ok(Self { model: model.clone(), random: Rng::with_seed(options.seed.unwrap_or(0)), options })
     }
 
     /// The time until the first token of a short prompt. On a model just loaded, that includes compiling shaders.
@@ -92,54 +94,82 @@ impl Bench {
     /// # Errors
     /// If the prompt is empty or does not fit the context, or the device fails.
     pub fn prompt(&mut self, tokens: usize, method: Method) -> Result<Measurement> {
-        self.sequence.model.check_fits(tokens)?;
+        self.model.check_fits(tokens)?;
         self.time_prompt(tokens.min(WARM_UP * MAX_WINDOW + tokens % MAX_WINDOW))?;
         let times = method.repeat(|| self.time_prompt(tokens))?;
-        Ok(Measurement::new(times, method.profile(|| self.profile(MAX_WINDOW, Want::Nothing))?))
+        let context = self.read(if method.profile { tokens } else { 0 })?;
+        Ok(Measurement::new(times, self.profile(method, context, MAX_WINDOW, Want::Nothing)?))
     }
 
-    /// Times generating `tokens` after a prompt of `depth`, which is read once.
+    /// Times generating `tokens` in each of `sequences` replies at once, after a prompt of `depth` that is read once.
     ///
-    /// A model that cannot rewind starts each run where the one before ended, unless the depth is 0.
+    /// # Errors
+    /// If there are not 1 to 8 sequences, the tokens do not fit the context, or the device fails.
+    pub fn decode(&mut self, tokens: usize, depth: usize, sequences: usize, method: Method) -> Result<Measurement> {
+        if !(1..=MAX_SEQUENCES).contains(&sequences) {
+            return Err(Error::Input(format!("1 to {MAX_SEQUENCES} sequences run at once, not {sequences}")));
+        }
+        self.model.check_fits(depth.saturating_add(tokens))?;
+        let contexts = (0..sequences).map(|_| self.read(depth)).collect::<Result<Vec<_>>>()?;
+        self.time(&contexts, 1, (WARM_UP * sequences).min(tokens))?;
+        let times = method.repeat(|| self.time(&contexts, 1, tokens))?;
+        Ok(Measurement::new(times, self.profile(method, contexts[0].clone(), 1, Want::Samples)?))
+    }
+
+    /// Times the first token after a prompt of `tokens` that follows `depth` which the model has read before.
     ///
     /// # Errors
     /// If the tokens do not fit the context, or the device fails.
-    pub fn decode(&mut self, tokens: usize, depth: usize, method: Method) -> Result<Measurement> {
-        let drifts = depth > 0 && !self.sequence.model.can_rewind();
-        let added = if drifts { tokens.saturating_mul(method.repetitions).saturating_add(WARM_UP) } else { tokens };
-        self.sequence.model.check_fits(depth.saturating_add(added))?;
-        let mut run = |kept: usize, tokens: usize| {
-            let mut prompt: Vec<u32> = self.sequence.fed().iter().copied().take(kept).collect();
-            prompt.extend(self.random_ids(depth.saturating_sub(prompt.len()) + 1));
-            self.time(prompt, tokens)
-        };
-        run(depth, WARM_UP.min(tokens))?;
-        let times = method.repeat(|| run(if drifts { usize::MAX } else { depth }, tokens))?;
-        Ok(Measurement::new(times, method.profile(|| self.profile(1, Want::Samples))?))
+    pub fn next_turn(&mut self, tokens: usize, depth: usize, method: Method) -> Result<Measurement> {
+        self.model.check_fits(depth.saturating_add(tokens))?;
+        let context = [self.read(depth)?];
+        self.time(&context, tokens, 1)?;
+        Ok(Measurement::new(method.repeat(|| self.time(&context, tokens, 1))?, Vec::new()))
     }
 
     fn time_prompt(&mut self, tokens: usize) -> Result<Duration> {
-        self.sequence.restart();
-        let prompt = self.random_ids(tokens);
-        self.time(prompt, 1)
+        self.time(&[Vec::new()], tokens, 1)
     }
 
-    fn time(&mut self, prompt: Vec<u32>, tokens: usize) -> Result<Duration> {
-        let options =
-            ReplyOptions { max_tokens: Some(tokens), seed: Some(self.random.u64(..)), ..self.options.clone() };
-        let start = Instant::now();
-        Tokens::new(&mut self.sequence, prompt, &options)?.try_for_each(|step| step.map(drop))?;
+    /// Random ids, whose state the model then holds.
+    fn read(&mut self, tokens: usize) -> Result<Vec<u32>> {
+        let ids = self.random_ids(tokens);
+        if tokens > 0 {
+            let options = ReplyOptions { max_tokens: Some(1), ..self.options.clone() };
+            self.model.start(None, Prompt::Ids(&ids), &options)?.finish()?;
+        }
+        Ok(ids)
+    }
+
+    /// Generates `tokens` after each of `contexts` and `added` random ids.
+    fn time(&mut self, contexts: &[Vec<u32>], added: usize, tokens: usize) -> Result<Duration> {
+        let (model, start) = (self.model.clone(), Instant::now());
+        let requests = contexts.iter().map(|context| {
+            let (seed, reuse) = (Some(self.random.u64(..)), !context.is_empty());
+            let options = ReplyOptions { max_tokens: Some(tokens), seed, reuse, ..self.options.clone() };
+            model.request(None, Prompt::Ids(&[&context[..], &self.random_ids(added)].concat()), &options)
+        });
+        let (replies, requests): (Vec<Reply>, Vec<_>) = requests.collect::<Result<_>>()?;
+        model.worker().post(|scheduler| requests.into_iter().for_each(|request| scheduler.enqueue(request)));
+        replies.into_iter().try_for_each(|reply| reply.finish().map(drop))?;
         Ok(start.elapsed())
     }
 
-    fn profile(&mut self, tokens: usize, want: Want) -> Result<Vec<Timing>> {
-        self.sequence.model.check_fits(self.sequence.fed().len() + tokens)?;
-        let (ids, sampling) = (self.random_ids(tokens), self.options.sampling(&self.sequence.model.file().gguf)?);
-        self.sequence.profile(&ids, want, sampling)
+    fn profile(&mut self, method: Method, context: Vec<u32>, tokens: usize, want: Want) -> Result<Vec<OpTime>> {
+        if !method.profile {
+            return Ok(Vec::new());
+        }
+        let mut sequence = Sequence::new(&self.model)?;
+        sequence.resume(context)?;
+        let sampling = self.options.sampling(&self.model.file().gguf)?;
+        method.profile(|| {
+            self.model.check_fits(sequence.fed + tokens)?;
+            sequence.profile(&self.random_ids(tokens), want, sampling)
+        })
     }
 
     fn random_ids(&mut self, count: usize) -> Vec<u32> {
-        let vocabulary = self.sequence.model.info().vocabulary;
+        let vocabulary = self.model.info().vocabulary;
         repeat_with(|| self.random.usize(..vocabulary) as u32).take(count).collect()
     }
 }

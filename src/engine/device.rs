@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use super::{LoadOptions, ModelFile};
 use crate::cpu::CpuExecutor;
-use crate::executor::Executor;
+use crate::executor::{Executor, Snapshots};
 use crate::gpu::{self, AdapterInfo, Choice, Gpu, GpuExecutor, Memory, Tuned};
 use crate::graph::Graph;
 use crate::{Error, Progress, Result, models};
@@ -125,7 +125,7 @@ impl fmt::Display for Device {
     }
 }
 
-pub(super) trait Backend: Executor {
+pub(super) trait Backend: Executor + Snapshots {
     fn gpu_memory(&self) -> Option<Memory> {
         None
     }

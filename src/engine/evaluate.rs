@@ -1,10 +1,9 @@
 //! What a model predicts for given tokens: logits and perplexity.
 
-use std::collections::VecDeque;
-
 use super::Model;
-use super::sequence::{IN_FLIGHT, Sequence};
-use crate::executor::{MAX_WINDOW, Sampling, Want};
+use super::sequence::Sequence;
+use super::steering::log_total;
+use crate::executor::{MAX_WINDOW, Want};
 use crate::{Error, Result};
 
 /// Tokens in a chunk of [`Model::perplexity`].
@@ -17,8 +16,6 @@ pub struct Logits<'a> {
     window: usize,
     /// The first position whose logits are wanted.
     first: usize,
-    /// The first position of each window in flight.
-    in_flight: VecDeque<usize>,
 }
 
 /// The perplexity of the chunks scored so far.
@@ -46,7 +43,7 @@ impl Model {
             return Err(Error::Input("a window needs at least one token".into()));
         }
         let window = window.min(MAX_WINDOW);
-        Ok(Logits { sequence: Sequence::new(self)?, ids, window, first: 0, in_flight: VecDeque::new() })
+        Ok(Logits { sequence: Sequence::new(self)?, ids, window, first: 0 })
     }
 
     /// Scores a text as `llama-perplexity` does: in separate chunks of 512 tokens, of which only the second half
@@ -81,9 +78,7 @@ impl Model {
         for window in (Logits { first, ..self.logits(chunk, MAX_WINDOW)? }) {
             let window = window?;
             for (logits, &next) in window.chunks(self.info().vocabulary).zip(&chunk[first + 1 + losses.len()..]) {
-                let most = logits.iter().copied().fold(f32::MIN, f32::max);
-                let total: f64 = logits.iter().map(|logit| f64::from((logit - most).exp())).sum();
-                losses.push(total.ln() - f64::from(logits[next as usize] - most));
+                losses.push(log_total(logits) - f64::from(logits[next as usize]));
             }
         }
         Ok(losses)
@@ -92,16 +87,11 @@ impl Model {
 
 impl Logits<'_> {
     fn step(&mut self) -> Result<Option<Vec<f32>>> {
-        loop {
-            while self.in_flight.len() < IN_FLIGHT && self.sequence.fed().len() < self.ids.len() {
-                let start = self.sequence.fed().len();
-                let (stop, want) =
-                    if start < self.first { (self.first, Want::Nothing) } else { (self.ids.len(), Want::Values) };
-                self.sequence.submit(&self.ids[start..stop.min(start + self.window)], want, Sampling::GREEDY)?;
-                self.in_flight.push_back(start);
-            }
-            let Some(start) = self.in_flight.pop_front() else { return Ok(None) };
-            let values = self.sequence.wait()?.values;
+        while self.sequence.fed < self.ids.len() {
+            let start = self.sequence.fed;
+            let (stop, want) =
+                if start < self.first { (self.first, Want::Nothing) } else { (self.ids.len(), Want::Values) };
+            let values = self.sequence.run(&self.ids[start..stop.min(start + self.window)], want)?.values;
             if let Some(index) = values.iter().position(|value| !value.is_finite()) {
                 return Err(Error::NotFinite(start + index / self.sequence.model.info().vocabulary));
             }
@@ -109,6 +99,7 @@ impl Logits<'_> {
                 return Ok(Some(values));
             }
         }
+        Ok(None)
     }
 }
 
@@ -116,6 +107,6 @@ impl Iterator for Logits<'_> {
     type Item = Result<Vec<f32>>;
 
     fn next(&mut self) -> Option<Self::Item> {
-        self.step().inspect_err(|_| (self.ids, self.in_flight) = (&[], VecDeque::new())).transpose()
+        self.step().inspect_err(|_| self.ids = &[]).transpose()
     }
 }

@@ -7,6 +7,7 @@ use std::sync::OnceLock;
 use super::LoadOptions;
 use crate::gguf::Gguf;
 use crate::quant::Format;
+use crate::text::grammar::Grammars;
 use crate::text::{Template, Tokenizer};
 use crate::{Progress, Result, models, source};
 
@@ -15,6 +16,7 @@ pub struct ModelFile {
     pub(super) gguf: Gguf,
     tokenizer: OnceLock<Tokenizer>,
     template: OnceLock<Template>,
+    grammars: OnceLock<Grammars>,
 }
 
 /// What a model is made of.
@@ -63,7 +65,7 @@ impl ModelFile {
     /// [`DEFAULT_MODEL`]: crate::DEFAULT_MODEL
     pub fn open(name: Option<&str>, options: &LoadOptions, progress: &mut dyn FnMut(Progress)) -> Result<Self> {
         let gguf = Gguf::open(&source::locate(name, &options.cache, progress)?)?;
-        Ok(Self { gguf, tokenizer: OnceLock::new(), template: OnceLock::new() })
+        Ok(Self { gguf, tokenizer: OnceLock::new(), template: OnceLock::new(), grammars: OnceLock::new() })
     }
 
     /// The GGUF file, or its first shard.
@@ -85,6 +87,10 @@ impl ModelFile {
     /// If the file has none, or one that is not supported.
     pub fn template(&self) -> Result<&Template> {
         get_or_build(&self.template, || Template::from_gguf(&self.gguf))
+    }
+
+    pub(super) fn grammars(&self) -> Result<&Grammars> {
+        get_or_build(&self.grammars, || Grammars::new(self.tokenizer()?))
     }
 
     /// Checks the model as loading would, and describes it.

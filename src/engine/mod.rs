@@ -1,24 +1,35 @@
-//! From a model file to replies: devices, sequences, windows and their scheduling.
+//! From a model file to replies.
+//!
+//! A caller's thread turns a call into a `request`. Each model has one `worker` thread, whose `scheduler` runs
+//! requests as `job`s on the executor's sequences, and keeps their states as `prefixes` for later ones.
 
 pub mod bench;
 mod chat;
 mod device;
+mod draft;
 mod evaluate;
+mod event;
 mod file;
+mod job;
 mod model;
 mod options;
-mod queue;
+mod prefixes;
 mod reply;
+mod request;
+mod scheduler;
 mod sequence;
+mod steering;
 #[cfg(test)]
 mod tests;
-mod tokens;
+mod transcript;
+mod worker;
 
 pub use chat::Chat;
 pub use device::{Device, DeviceChoice};
 pub use evaluate::{Logits, Perplexity};
+pub use event::{Counts, EndReason, Event, Odds, Summary, Token};
 pub use file::{FormatShare, ModelFile, ModelInfo};
 pub use model::Model;
-pub use options::{LoadOptions, ReplyOptions};
-pub use reply::{EndReason, Event, Reply, Summary};
-pub use tokens::{Counts, Step, Tokens};
+pub use options::{Drafting, Effort, LoadOptions, Penalties, ReplyOptions, Thinking, ToolChoice};
+pub use reply::Reply;
+pub use worker::Activity;

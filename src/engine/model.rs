@@ -1,23 +1,26 @@
 //! A model on a device.
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 
-use super::queue::Queue;
-use super::{Device, DeviceChoice, LoadOptions, ModelFile, ModelInfo};
+use super::prefixes::Prefixes;
+use super::scheduler::Parts;
+use super::worker::Worker;
+use super::{Activity, Device, DeviceChoice, LoadOptions, ModelFile, ModelInfo};
 use crate::gpu::Memory;
 use crate::{Error, Progress, Result, models};
 
 /// A model's weights on a device. Clones share them, and any thread may use them.
+///
+/// It has one thread, which generates all its replies. That ends when the last clone, chat and reply are dropped.
 #[derive(Clone)]
 pub struct Model(Arc<Loaded>);
 
 struct Loaded {
-    file: ModelFile,
+    file: Arc<ModelFile>,
     info: ModelInfo,
     device: Device,
     context: usize,
-    can_rewind: bool,
-    queue: Mutex<Queue>,
+    worker: Worker,
 }
 
 impl Model {
@@ -47,9 +50,13 @@ impl Model {
         if !(1..=info.context).contains(&context) {
             return Err(Error::Input(format!("the context must be 1 to {} tokens, but is {context}", info.context)));
         }
-        let can_rewind = architecture.graph.can_rewind();
-        let queue = Mutex::new(Queue::new(device.load(architecture.graph, options, progress)?));
-        Ok(Self(Arc::new(Loaded { file, info, device: device.clone(), context, can_rewind, queue })))
+        let weights: u64 = info.formats.iter().map(|share| share.bytes).sum();
+        let budget = options.chat_memory.unwrap_or((weights / 4).max(256 << 20));
+        let prefixes = Prefixes::new(architecture.graph.can_rewind(), budget);
+        let executor = device.load(architecture.graph, options, progress)?;
+        let file = Arc::new(file);
+        let worker = Worker::spawn(file.clone(), Parts { executor, prefixes, context })?;
+        Ok(Self(Arc::new(Loaded { file, info, device: device.clone(), context, worker })))
     }
 
     /// The file, with its tokenizer and chat template.
@@ -72,17 +79,23 @@ impl Model {
         self.0.context
     }
 
-    /// The GPU memory now in use. `None` on the CPU.
+    /// The GPU memory now in use. `None` on the CPU. This waits for the window that is running.
     pub fn memory(&self) -> Option<Memory> {
-        self.queue().memory()
+        self.worker().call(|scheduler| Ok(scheduler.memory())).ok().flatten()
     }
 
-    pub(super) fn can_rewind(&self) -> bool {
-        self.0.can_rewind
+    /// What the model was doing before its latest window. This never waits.
+    pub fn activity(&self) -> Activity {
+        self.worker().activity()
     }
 
-    pub(super) fn queue(&self) -> MutexGuard<'_, Queue> {
-        self.0.queue.lock().unwrap_or_else(PoisonError::into_inner)
+    /// Frees the states that are kept for later prompts, those of open chats too. Replies under way go on.
+    pub fn forget(&self) {
+        self.worker().post(|scheduler| scheduler.forget());
+    }
+
+    pub(super) fn worker(&self) -> &Worker {
+        &self.0.worker
     }
 
     pub(super) fn check_fits(&self, tokens: usize) -> Result<()> {
@@ -93,13 +106,18 @@ impl Model {
     }
 
     pub(super) fn check_ids(&self, ids: &[u32]) -> Result<()> {
-        let vocabulary = self.info().vocabulary;
         if ids.is_empty() {
             return Err(Error::Input("the prompt is empty".into()));
         }
-        if let Some(id) = ids.iter().find(|&&id| id as usize >= vocabulary) {
-            return Err(Error::Input(format!("token id {id} is out of range: the model has {vocabulary} tokens")));
-        }
+        self.check_range(ids.iter().copied())?;
         self.check_fits(ids.len())
+    }
+
+    pub(super) fn check_range(&self, mut ids: impl Iterator<Item = u32>) -> Result<()> {
+        let vocabulary = self.info().vocabulary;
+        match ids.find(|&id| id as usize >= vocabulary) {
+            Some(id) => Err(Error::Input(format!("token id {id} is out of range: the model has {vocabulary} tokens"))),
+            None => Ok(()),
+        }
     }
 }

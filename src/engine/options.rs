@@ -1,11 +1,18 @@
 //! What a caller can choose, and the defaults.
 
 use std::path::PathBuf;
+use std::str::FromStr;
 
-use crate::executor::Sampling;
+use serde_json::Value;
+
+use crate::executor::{MAX_WINDOW, Sampling};
 use crate::gguf::Gguf;
 use crate::text::ChatOptions;
 use crate::{Error, Result, source};
+
+const MAX_STOPS: usize = 64;
+const MAX_STOP_BYTES: usize = 1024;
+const MAX_LIKELIEST: usize = 20;
 
 /// How a model is found and loaded.
 #[derive(Clone, Debug)]
@@ -14,13 +21,16 @@ pub struct LoadOptions {
     pub cache: PathBuf,
     /// The most tokens in a chat. By default, and at most, what the model was trained for.
     pub context: Option<usize>,
+    /// The most bytes of state to keep for later prompts. By default a quarter of the model's size, and at least
+    /// 256 MiB. The latest state is kept whatever its size.
+    pub chat_memory: Option<u64>,
     /// A folder of WGSL files to use in place of the built-in kernels.
     pub shaders: Option<PathBuf>,
 }
 
 impl Default for LoadOptions {
     fn default() -> Self {
-        Self { cache: source::default_cache_dir(), context: None, shaders: None }
+        Self { cache: source::default_cache_dir(), context: None, chat_memory: None, shaders: None }
     }
 }
 
@@ -28,7 +38,7 @@ impl Default for LoadOptions {
 ///
 /// A sampling value left out comes from the file's `general.sampling` keys, or else is the default named here.
 /// The logits are divided by the temperature; then top-k, top-p and min-p apply in that order.
-#[derive(Clone, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct ReplyOptions {
     /// The most tokens to generate. By default only the context limits a reply.
     pub max_tokens: Option<usize>,
@@ -42,8 +52,167 @@ pub struct ReplyOptions {
     pub min_p: Option<f32>,
     /// The same seed gives the same text on the same device. Random by default.
     pub seed: Option<u64>,
-    /// What the chat template takes besides the messages.
+    /// Against tokens that have appeared already. None by default.
+    pub penalties: Penalties,
+    /// Token ids, each with a number to add to its logit. Negative infinity bans the token.
+    pub logit_bias: Vec<(u32, f32)>,
+    /// The answer ends before the first of these: at most 64, of 1 to 1,024 bytes each.
+    pub stop: Vec<String>,
+    /// Gives every token its [`Odds`](crate::Odds), with this many of the likeliest: 0 to 20.
+    pub log_probabilities: Option<usize>,
+    /// A JSON schema that the answer must follow. Reasoning and tool calls stay free.
+    pub schema: Option<Value>,
+    /// How much a model that reasons may do so.
+    pub thinking: Thinking,
+    /// What the chat template takes besides the messages: the tools, and its own variables.
     pub template: ChatOptions,
+    /// Whether the model must call one of the tools.
+    pub tool_choice: ToolChoice,
+    /// Ends the reply with its first tool call.
+    pub single_call: bool,
+    /// Whether tokens are guessed ahead. That changes the speed, and never the text.
+    pub drafting: Drafting,
+    /// Whether to start from the state of an earlier prompt, and keep this one's. Default true.
+    pub reuse: bool,
+}
+
+impl Default for ReplyOptions {
+    fn default() -> Self {
+        Self {
+            max_tokens: None,
+            temperature: None,
+            top_k: None,
+            top_p: None,
+            min_p: None,
+            seed: None,
+            penalties: Penalties::default(),
+            logit_bias: Vec::new(),
+            stop: Vec::new(),
+            log_probabilities: None,
+            schema: None,
+            thinking: Thinking::Default,
+            template: ChatOptions::default(),
+            tool_choice: ToolChoice::Auto,
+            single_call: false,
+            drafting: Drafting::Auto,
+            reuse: true,
+        }
+    }
+}
+
+/// What makes tokens less likely to come again.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Penalties {
+    /// Divides the positive logits, and multiplies the negative ones, of the latest 64 tokens. 1 is none.
+    pub repetition: f32,
+    /// Subtracted from the logit of each token that the reply has used.
+    pub presence: f32,
+    /// Subtracted from a token's logit for each time that the reply has used it.
+    pub frequency: f32,
+}
+
+impl Default for Penalties {
+    fn default() -> Self {
+        Self { repetition: 1.0, presence: 0.0, frequency: 0.0 }
+    }
+}
+
+/// How much a model may reason before it answers. It parses from `on`, `off`, an [`Effort`] or a number of tokens.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Thinking {
+    /// As the chat template has it.
+    #[default]
+    Default,
+    /// Not at all.
+    Off,
+    /// As the model is told, if its template can tell it. Otherwise a budget of 1,024 or 4,096 tokens, or none.
+    Effort(Effort),
+    /// After this many tokens, the reasoning is closed for the model.
+    Budget(usize),
+}
+
+/// How hard a model is to think.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Effort {
+    /// `low`
+    Low,
+    /// `medium`
+    Medium,
+    /// `high`
+    High,
+}
+
+impl Thinking {
+    pub(super) fn budget(self, takes_effort: bool) -> Option<usize> {
+        match self {
+            Self::Off => Some(0),
+            Self::Budget(tokens) => Some(tokens),
+            Self::Effort(Effort::Low) if !takes_effort => Some(1024),
+            Self::Effort(Effort::Medium) if !takes_effort => Some(4096),
+            _ => None,
+        }
+    }
+}
+
+impl FromStr for Thinking {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let unknown = |_| Error::Input("thinking must be on, off, low, medium, high or a number of tokens".into());
+        Ok(match text {
+            "on" => Self::Default,
+            "off" => Self::Off,
+            "low" => Self::Effort(Effort::Low),
+            "medium" => Self::Effort(Effort::Medium),
+            "high" => Self::Effort(Effort::High),
+            tokens => Self::Budget(tokens.parse().map_err(unknown)?),
+        })
+    }
+}
+
+/// Whether the model calls a tool.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub enum ToolChoice {
+    /// It decides.
+    #[default]
+    Auto,
+    /// It is shown no tools.
+    None,
+    /// The reply is one call, with no reasoning before it.
+    Required,
+    /// As [`Required`](Self::Required), to the tool of this name.
+    Named(String),
+}
+
+impl ToolChoice {
+    pub(super) fn is_forced(&self) -> bool {
+        matches!(self, Self::Required | Self::Named(_))
+    }
+}
+
+/// How many tokens are guessed ahead. It parses from `auto`, `off` or a number.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Drafting {
+    /// As many as pay, by what is measured as the reply goes.
+    #[default]
+    Auto,
+    /// None.
+    Off,
+    /// This many whenever there is a guess: 1 to 7.
+    Fixed(usize),
+}
+
+impl FromStr for Drafting {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let unknown = |_| Error::Input("drafts must be auto, off or a number of tokens".into());
+        Ok(match text {
+            "auto" => Self::Auto,
+            "off" => Self::Off,
+            length => Self::Fixed(length.parse().map_err(unknown)?),
+        })
+    }
 }
 
 impl ReplyOptions {
@@ -62,7 +231,49 @@ impl ReplyOptions {
                 return Err(Error::Input(format!("{name} must be {expected}, but is {value}")));
             }
         }
-        Ok(())
+        let Penalties { repetition, presence, frequency } = self.penalties;
+        let rules = [
+            (repetition > 0.0 && repetition.is_finite(), "the repetition penalty must be finite and above 0".into()),
+            (presence.is_finite() && frequency.is_finite(), "presence and frequency penalties must be finite".into()),
+            (self.logit_bias.iter().all(|(_, bias)| !bias.is_nan()), "a logit bias must be a number".into()),
+            (self.stop.len() <= MAX_STOPS, format!("there may be at most {MAX_STOPS} stop strings")),
+            (
+                self.stop.iter().all(|stop| (1..=MAX_STOP_BYTES).contains(&stop.len())),
+                format!("a stop string must have 1 to {MAX_STOP_BYTES} bytes"),
+            ),
+            (
+                self.log_probabilities.is_none_or(|count| count <= MAX_LIKELIEST),
+                format!("log-probabilities are given for at most {MAX_LIKELIEST} of the likeliest tokens"),
+            ),
+            (
+                !matches!(self.drafting, Drafting::Fixed(0 | MAX_WINDOW..)),
+                format!("a draft must have 1 to {} tokens", MAX_WINDOW - 1),
+            ),
+        ];
+        rules.into_iter().find(|(holds, _)| !holds).map_or(Ok(()), |(_, rule)| Err(Error::Input(rule)))
+    }
+
+    /// A call that is forced leaves no room for reasoning.
+    pub(super) fn thinking(&self) -> Thinking {
+        if self.tool_choice.is_forced() { Thinking::Off } else { self.thinking }
+    }
+
+    /// The template's options, with what the others imply. Variables that the caller has set stay.
+    pub(super) fn for_template(&self) -> ChatOptions {
+        let mut options = self.template.clone();
+        if self.tool_choice == ToolChoice::None {
+            options.tools.clear();
+        }
+        let (is_on, effort) = match self.thinking() {
+            Thinking::Default => return options,
+            Thinking::Off | Thinking::Budget(0) => (false, "low"),
+            Thinking::Effort(Effort::Low) => (true, "low"),
+            Thinking::Effort(Effort::Medium) | Thinking::Budget(_) => (true, "medium"),
+            Thinking::Effort(Effort::High) => (true, "high"),
+        };
+        options.variables.entry("enable_thinking").or_insert(is_on.into());
+        options.variables.entry("reasoning_effort").or_insert(effort.into());
+        options
     }
 
     pub(super) fn sampling(&self, gguf: &Gguf) -> Result<Sampling> {

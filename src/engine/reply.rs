@@ -1,118 +1,126 @@
-//! Generation, as text.
+//! The two ends of a reply: the caller's and the worker's.
 
-use std::collections::VecDeque;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::mpsc::{self, Receiver, Sender, TryRecvError};
+use std::sync::{Arc, Mutex, PoisonError};
+use std::task::Poll;
 
-use super::{Counts, Step, Tokens};
+use super::worker::gone;
+use super::{Event, Model, Summary};
 use crate::Result;
-use crate::text::{Message, ReplyEvent, ReplyParser, Tokenizer};
 
-/// A piece of a reply.
-#[derive(Clone, Debug, PartialEq)]
-#[non_exhaustive]
-pub enum Event {
-    /// A window ran that gave no text: a part of the prompt, markup, or the start of a character.
-    Progress(Counts),
-    /// What the model thinks before it answers.
-    Reasoning(String),
-    /// Text for the user.
-    Text(String),
-    /// The last event.
-    End(Summary),
-}
-
-/// A finished reply.
-#[derive(Clone, Debug, PartialEq)]
-#[non_exhaustive]
-pub struct Summary {
-    /// Why it ended.
-    pub reason: EndReason,
-    /// Its tokens and times.
-    pub counts: Counts,
-    /// All that was said, to add to the conversation.
-    pub message: Message,
-}
-
-/// Why a reply ended.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum EndReason {
-    /// The model ended its turn.
-    Finished,
-    /// It reached [`ReplyOptions::max_tokens`](crate::ReplyOptions::max_tokens).
-    MaxTokens,
-    /// The context is full.
-    ContextFull,
-    /// The caller called [`Reply::stop`].
-    Stopped,
-}
-
-/// A reply, generated as it is read. Its last item is [`Event::End`] or an error.
+/// A reply that the model's thread is generating. Its last item is [`Event::End`] or an error.
 ///
-/// Each item waits for at most one window. Dropping the reply cancels it, and the chat stays usable.
-pub struct Reply<'a> {
-    tokens: Tokens<'a>,
-    tokenizer: &'a Tokenizer,
-    max_tokens: Option<usize>,
-    /// `None` once the reply has ended.
-    parser: Option<ReplyParser<'a>>,
-    events: VecDeque<Event>,
+/// Read it as an iterator, which blocks, or with [`poll`](Self::poll). It is generated whether or not it is read.
+/// Dropping it cancels it.
+pub struct Reply {
+    /// `None` once the last item has been read.
+    events: Option<Receiver<Result<Event>>>,
+    link: Arc<Link>,
+    /// Keeps the worker alive.
+    _model: Model,
 }
 
-impl<'a> Reply<'a> {
-    pub(super) fn new(
-        tokens: Tokens<'a>,
-        tokenizer: &'a Tokenizer,
-        parser: ReplyParser<'a>,
-        max_tokens: Option<usize>,
-    ) -> Self {
-        Self { tokens, tokenizer, max_tokens, parser: Some(parser), events: VecDeque::new() }
+#[derive(Default)]
+struct Link {
+    is_stopped: AtomicBool,
+    waker: Mutex<Option<Arc<dyn Fn() + Send + Sync>>>,
+}
+
+/// Where the worker puts a reply's events.
+pub(super) struct Outlet {
+    events: Sender<Result<Event>>,
+    /// Dropped after `events`, so that a caller is also woken by a worker that dies.
+    link: WakeOnDrop,
+}
+
+struct WakeOnDrop(Arc<Link>);
+
+impl Reply {
+    pub(super) fn new(model: &Model) -> (Self, Outlet) {
+        let ((sender, receiver), link) = (mpsc::channel(), Arc::new(Link::default()));
+        let outlet = Outlet { events: sender, link: WakeOnDrop(link.clone()) };
+        (Self { events: Some(receiver), link, _model: model.clone() }, outlet)
     }
 
-    /// Generates no more. Any text held back and [`Event::End`] still follow.
+    /// The next item if there is one, without blocking. `Ready(None)` follows the last.
+    pub fn poll(&mut self) -> Poll<Option<Result<Event>>> {
+        match self.events.as_ref().map(Receiver::try_recv) {
+            None => Poll::Ready(None),
+            Some(Err(TryRecvError::Empty)) => Poll::Pending,
+            Some(received) => Poll::Ready(Some(self.note(received.ok()))),
+        }
+    }
+
+    /// Has `wake` called whenever there is something new to [`poll`](Self::poll), and once now.
+    ///
+    /// It runs on the model's thread, so it should only pass the news on, and must not wait for the model.
+    pub fn on_ready(&mut self, wake: impl Fn() + Send + Sync + 'static) {
+        *self.link.waker.lock().unwrap_or_else(PoisonError::into_inner) = Some(Arc::new(wake));
+        self.link.wake();
+    }
+
+    /// Generates no more. What was generated already, and [`Event::End`], still follow.
     pub fn stop(&mut self) {
-        self.end(EndReason::Stopped);
+        self.link.is_stopped.store(true, Ordering::Relaxed);
     }
 
-    fn advance(&mut self) -> Result<()> {
-        let Some(parser) = &mut self.parser else { return Ok(()) };
-        match self.tokens.next().transpose()? {
-            Some(Step::Token(id)) if self.tokenizer.is_end(id) => self.end(EndReason::Finished),
-            Some(Step::Token(id)) => self.events.extend(parser.push(id).into_iter().map(text_event)),
-            Some(Step::Prompt) => {}
-            None if self.max_tokens == Some(self.tokens.counts().generated) => self.end(EndReason::MaxTokens),
-            None => self.end(EndReason::ContextFull),
+    /// Waits for the end, passing over the other events.
+    ///
+    /// # Errors
+    /// If the reply fails, or its end has been read already.
+    pub fn finish(self) -> Result<Summary> {
+        match self.last().transpose()? {
+            Some(Event::End(summary)) => Ok(summary),
+            _ => Err(crate::Error::Input("the reply has been read to its end".into())),
         }
-        if self.events.is_empty() {
-            self.events.push_back(Event::Progress(self.tokens.counts()));
-        }
-        Ok(())
     }
 
-    fn end(&mut self, reason: EndReason) {
-        if let Some((rest, message)) = self.parser.take().map(ReplyParser::finish) {
-            self.events.extend(rest.into_iter().map(text_event));
-            self.events.push_back(Event::End(Summary { reason, counts: self.tokens.counts(), message }));
+    fn note(&mut self, received: Option<Result<Event>>) -> Result<Event> {
+        let item = received.unwrap_or_else(|| Err(gone()));
+        if matches!(item, Err(_) | Ok(Event::End(_))) {
+            self.events = None;
         }
+        item
     }
 }
 
-impl Iterator for Reply<'_> {
+impl Iterator for Reply {
     type Item = Result<Event>;
 
     fn next(&mut self) -> Option<Self::Item> {
-        if self.events.is_empty()
-            && let Err(error) = self.advance()
-        {
-            self.parser = None;
-            return Some(Err(error));
-        }
-        self.events.pop_front().map(Ok)
+        let received = self.events.as_ref()?.recv();
+        Some(self.note(received.ok()))
     }
 }
 
-fn text_event(event: ReplyEvent) -> Event {
-    match event {
-        ReplyEvent::Reasoning(text) => Event::Reasoning(text),
-        ReplyEvent::Answer(text) => Event::Text(text),
+impl Drop for Reply {
+    fn drop(&mut self) {
+        self.stop();
+    }
+}
+
+impl Link {
+    fn wake(&self) {
+        let waker = self.waker.lock().unwrap_or_else(PoisonError::into_inner).clone();
+        waker.inspect(|wake| wake());
+    }
+}
+
+impl Outlet {
+    pub fn send(&self, item: Result<Event>) {
+        if self.events.send(item).is_ok() {
+            self.link.0.wake();
+        }
+    }
+
+    pub fn is_stopped(&self) -> bool {
+        self.link.0.is_stopped.load(Ordering::Relaxed)
+    }
+}
+
+impl Drop for WakeOnDrop {
+    fn drop(&mut self) {
+        self.0.wake();
     }
 }

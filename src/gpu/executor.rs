@@ -36,7 +36,7 @@ pub struct GpuExecutor {
     pub(super) gpu: Gpu,
     graph: Arc<Graph>,
     inputs: Inputs,
-    buffers: Buffers,
+    pub(super) buffers: Buffers,
     kernels: Kernels,
     guarded: bool,
     serial: u32,
@@ -46,7 +46,7 @@ pub struct GpuExecutor {
     /// Of the last window that was read.
     samples: Vec<Option<u32>>,
     /// Each sequence's ids, if a feed needs them.
-    histories: [Vec<u32>; MAX_SEQUENCES],
+    pub(super) histories: [Vec<u32>; MAX_SEQUENCES],
     spare_readbacks: Vec<Readback>,
 }
 

@@ -13,6 +13,7 @@ mod plan;
 mod profile;
 mod program;
 mod shader;
+mod snapshots;
 #[cfg(test)]
 mod tests;
 mod tiles;

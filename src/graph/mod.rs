@@ -18,7 +18,7 @@ pub use ops::*;
 pub const UNIT: usize = 32;
 
 /// A vector of numbers per token, written by exactly one op.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
 pub struct Value {
     pub id: usize,
     pub width: usize,

@@ -60,7 +60,7 @@ impl Message {
 }
 
 /// A call that the assistant made.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct ToolCall {
     /// The tool's name.
     pub name: String,

@@ -1,8 +1,11 @@
-//! Splits a reply into reasoning and answer while it is generated.
+//! Splits a reply into reasoning, answer and tool calls while it is generated.
 
 use std::mem::take;
 
-use super::{Decoder, Message, Tokenizer};
+use serde_json::Value;
+
+use super::calls::CallFormat;
+use super::{Decoder, Message, Tokenizer, ToolCall};
 
 /// A piece of a reply, without markup and never empty.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -12,6 +15,8 @@ pub enum ReplyEvent {
     Reasoning(String),
     /// Text for the user.
     Answer(String),
+    /// A whole call.
+    ToolCall(ToolCall),
 }
 
 /// How a model marks the parts of its reply.
@@ -43,6 +48,8 @@ enum Section {
     Header,
     Reasoning,
     Answer,
+    /// Withheld until it is whole.
+    Call,
 }
 
 /// Reads one reply, token by token. [`Template::reply_parser`](super::Template::reply_parser) makes one.
@@ -50,8 +57,11 @@ pub struct ReplyParser<'a> {
     tokenizer: &'a Tokenizer,
     decoder: Decoder<'a>,
     markup: Markup,
+    calls: Option<CallFormat>,
+    tools: Vec<Value>,
     section: Section,
     header: String,
+    call: String,
     /// Newlines that are shown only if more text follows in this section.
     gap: String,
     message: Message,
@@ -59,18 +69,21 @@ pub struct ReplyParser<'a> {
 }
 
 impl<'a> ReplyParser<'a> {
-    pub(super) fn new(markup: Markup, tokenizer: &'a Tokenizer, prompt: &[u32]) -> Self {
+    pub(super) fn new(markup: Markup, calls: Option<CallFormat>, tokenizer: &'a Tokenizer, prompt: &[u32]) -> Self {
         let last_visible = prompt.iter().copied().rfind(|&id| !tokenizer.bytes(id).trim_ascii().is_empty());
         let section = match markup {
             Markup::Harmony => Section::Header,
-            Markup::Think if last_visible.and_then(|id| marker(tokenizer, id)) == Some("<think>") => Section::Reasoning,
+            Markup::Think if last_visible.and_then(|id| tokenizer.marker(id)) == Some("<think>") => Section::Reasoning,
             _ => Section::Answer,
         };
         Self {
             tokenizer,
             decoder: Decoder::new(tokenizer),
             markup,
+            calls,
+            tools: Vec::new(),
             section,
+            call: String::new(),
             header: String::new(),
             gap: String::new(),
             message: Message::assistant(""),
@@ -80,24 +93,73 @@ impl<'a> ReplyParser<'a> {
 
     /// A parser for text without markup.
     pub(crate) fn plain(tokenizer: &'a Tokenizer) -> Self {
-        Self::new(Markup::Plain, tokenizer, &[])
+        Self::new(Markup::Plain, None, tokenizer, &[])
+    }
+
+    /// Reads calls to `tools`, given as in [`ChatOptions::tools`](super::ChatOptions::tools). With none on offer,
+    /// the markup of a call is text.
+    pub fn with_tools(self, tools: Vec<Value>) -> Self {
+        Self { tools, ..self }
+    }
+
+    pub(crate) fn is_reasoning(&self) -> bool {
+        self.section == Section::Reasoning
+    }
+
+    pub(crate) fn is_answering(&self) -> bool {
+        self.section == Section::Answer
+    }
+
+    pub(crate) fn is_calling(&self) -> bool {
+        self.section == Section::Call || !self.message.tool_calls.is_empty()
+    }
+
+    /// The markers that may come in place of the answer's first token.
+    pub(crate) fn detours(&self) -> impl Iterator<Item = u32> {
+        let think = (self.markup == Markup::Think && self.message.reasoning.is_empty()).then_some("<think>");
+        let markers = think.into_iter().chain(self.call_opener()).filter(|_| self.message.content.is_empty());
+        markers.filter_map(|marker| self.tokenizer.markers.id(marker))
+    }
+
+    /// The tokens that end the reasoning.
+    pub(crate) fn conclusion(&self) -> Vec<u32> {
+        self.tokenizer.encode_markup(match self.markup {
+            Markup::Harmony if self.tools.is_empty() => "<|end|><|start|>assistant<|channel|>final<|message|>",
+            Markup::Harmony => "<|end|>",
+            _ => "\n</think>\n\n",
+        })
+    }
+
+    fn call_opener(&self) -> Option<&'static str> {
+        self.calls.filter(|&format| format != CallFormat::Harmony && !self.tools.is_empty()).map(CallFormat::opener)
     }
 
     /// Takes the next token, and returns what it completes. Tokens that end generation show nothing.
     pub fn push(&mut self, id: u32) -> Vec<ReplyEvent> {
-        match (self.markup, self.section, marker(self.tokenizer, id)) {
+        match (self.markup, self.section, self.tokenizer.marker(id)) {
             _ if self.tokenizer.is_end(id) => {}
+            (_, Section::Reasoning | Section::Answer, Some(marker)) if Some(marker) == self.call_opener() => {
+                self.enter(Section::Call);
+            }
+            (_, Section::Call, Some("</tool_call>")) => self.enter(Section::Answer),
             // Once the answer has begun, a tag is something that the model quotes.
             (Markup::Think, Section::Answer, Some("<think>")) if self.message.content.is_empty() => {
                 self.enter(Section::Reasoning);
             }
-            (Markup::Think, _, Some("</think>")) if self.message.content.is_empty() => self.enter(Section::Answer),
+            (Markup::Think, Section::Reasoning | Section::Answer, Some("</think>"))
+                if self.message.content.is_empty() =>
+            {
+                self.enter(Section::Answer)
+            }
             (Markup::Harmony, _, Some("<|start|>" | "<|end|>")) => self.enter(Section::Header),
             (Markup::Harmony, Section::Reasoning | Section::Answer, Some("<|channel|>")) => self.enter(Section::Header),
             (Markup::Harmony, Section::Header, Some("<|message|>")) => {
                 // Commentary is meant for the user, unless it is addressed to a tool.
-                let is_private = self.header.contains("analysis") || self.header.contains("to=");
-                self.enter(if is_private { Section::Reasoning } else { Section::Answer });
+                self.enter(match self.header.contains("to=") {
+                    true if !self.tools.is_empty() => Section::Call,
+                    false if !self.header.contains("analysis") => Section::Answer,
+                    _ => Section::Reasoning,
+                });
             }
             _ => {
                 let text = self.decoder.push(id);
@@ -116,21 +178,41 @@ impl<'a> ReplyParser<'a> {
     fn enter(&mut self, section: Section) {
         let rest = self.decoder.finish();
         self.write(&rest);
+        if self.section == Section::Call {
+            self.end_call();
+        }
         self.section = section;
-        self.header.clear();
+        if section != Section::Call {
+            self.header.clear();
+        }
         self.gap = if self.text().is_empty() { "" } else { "\n\n" }.into();
     }
 
+    /// A call that cannot be read is shown as text, so that nothing is lost.
+    fn end_call(&mut self) {
+        let text = take(&mut self.call);
+        match self.calls.and_then(|format| format.parse(&self.header, &text, &self.tools)) {
+            Some(calls) => {
+                self.events.extend(calls.iter().cloned().map(ReplyEvent::ToolCall));
+                self.message.tool_calls.extend(calls);
+            }
+            None => {
+                self.section = Section::Answer;
+                self.write(&text);
+            }
+        }
+    }
+
     fn write(&mut self, mut text: &str) {
-        if self.section == Section::Header {
-            return self.header.push_str(text);
+        if matches!(self.section, Section::Header | Section::Call) {
+            return self.text().push_str(text);
         }
         // The newlines around the tags are markup: the template puts them back.
         let mut trailing = "";
-        if self.markup == Markup::Think && self.text().is_empty() {
+        if self.markup == Markup::Think && self.text().is_empty() || self.is_calling() && !self.gap.is_empty() {
             text = text.trim_start_matches('\n');
         }
-        if self.markup == Markup::Think && self.section == Section::Reasoning {
+        if self.markup == Markup::Think && self.is_reasoning() || self.call_opener().is_some() {
             (text, trailing) = text.split_at(text.trim_end_matches('\n').len());
         }
         if !text.is_empty() {
@@ -146,13 +228,9 @@ impl<'a> ReplyParser<'a> {
     fn text(&mut self) -> &mut String {
         match self.section {
             Section::Header => &mut self.header,
+            Section::Call => &mut self.call,
             Section::Reasoning => &mut self.message.reasoning,
             Section::Answer => &mut self.message.content,
         }
     }
-}
-
-/// The spelling of a token, if it is a marker.
-fn marker(tokenizer: &Tokenizer, id: u32) -> Option<&str> {
-    str::from_utf8(tokenizer.bytes(id)).ok().filter(|spelling| tokenizer.markers.id(spelling) == Some(id))
 }

@@ -4,6 +4,7 @@ use minijinja::value::Serde;
 use minijinja::{Environment, ErrorKind};
 use serde_json::{Value, json};
 
+use super::calls::CallFormat;
 use super::quote::{Quoter, Unquoted};
 use super::reply::Markup;
 use super::tokenizer::token_in_role;
@@ -17,6 +18,9 @@ const NAME: &str = "chat_template";
 pub struct Template {
     jinja: Environment<'static>,
     markup: Markup,
+    pub(super) calls: Option<CallFormat>,
+    /// Whether the model is told how hard to think.
+    pub(crate) takes_effort: bool,
     /// Whether a system message after the first turn reaches the prompt. Some templates refuse or drop it.
     keeps_late_system: bool,
 }
@@ -40,7 +44,13 @@ impl Template {
             }
         }
 
-        let mut template = Self { jinja, markup: Markup::of_template(source), keeps_late_system: true };
+        let mut template = Self {
+            jinja,
+            markup: Markup::of_template(source),
+            calls: CallFormat::of_template(source),
+            takes_effort: source.contains("reasoning_effort"),
+            keeps_late_system: true,
+        };
         let late = "A late instruction.";
         let probe = [Message::user("a"), Message::assistant("b"), Message::system(late), Message::user("c")];
         template.keeps_late_system = template.render(&probe, &ChatOptions::default()).is_ok_and(|p| p.contains(late));
@@ -68,7 +78,7 @@ impl Template {
 
     /// A parser for the reply to `prompt`, which came from [`encode`](Self::encode).
     pub fn reply_parser<'a>(&self, tokenizer: &'a Tokenizer, prompt: &[u32]) -> ReplyParser<'a> {
-        ReplyParser::new(self.markup, tokenizer, prompt)
+        ReplyParser::new(self.markup, self.calls, tokenizer, prompt)
     }
 
     fn run(&self, messages: &[Message], options: &ChatOptions, quoter: &Quoter) -> Result<Unquoted> {

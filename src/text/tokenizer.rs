@@ -111,6 +111,27 @@ impl Tokenizer {
         self.ends.contains(&id)
     }
 
+    pub(crate) fn ends(&self) -> &[u32] {
+        &self.ends
+    }
+
+    /// The spelling of a token, if it is a marker.
+    pub(super) fn marker(&self, id: u32) -> Option<&str> {
+        str::from_utf8(self.bytes(id)).ok().filter(|spelling| self.markers.id(spelling) == Some(id))
+    }
+
+    /// Whether a template starts each message with this token.
+    pub(crate) fn opens_turn(&self, id: u32) -> bool {
+        matches!(self.bytes(id), b"<|im_start|>" | b"<|start|>" | b"<|start_of_role|>")
+    }
+
+    /// The ids of the library's own text, in which markers count.
+    pub(super) fn encode_markup(&self, text: &str) -> Vec<u32> {
+        let mut ids = Vec::new();
+        encode_around(text, self.markers.find(text), &mut ids, |text, ids| self.encode_into(text, ids));
+        ids
+    }
+
     /// The ids of a prompt that has markers at the given places and plain text between them.
     pub(super) fn encode_marked_prompt(
         &self,

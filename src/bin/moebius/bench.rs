@@ -28,8 +28,15 @@ pub struct Bench {
     /// Tokens in the context before decoding
     #[arg(long, value_name = "N,…", value_delimiter = ',', default_value = "0")]
     depth: Vec<usize>,
+    /// Replies that are generated at once; the rate is their total
+    #[arg(long, value_name = "N,…", value_delimiter = ',', default_value = "1")]
+    #[arg(value_parser = RangedU64ValueParser::<usize>::new().range(1..=8))]
+    sequences: Vec<usize>,
+    /// Also time the first token after N more tokens of prompt, at each depth
+    #[arg(long, value_name = "N")]
+    turn: Option<NonZeroUsize>,
     /// Time only the MoE layers, in windows of these sizes
-    #[arg(long, value_name = "N,…", value_delimiter = ',', conflicts_with_all = ["prompt", "decode", "depth"])]
+    #[arg(long, value_name = "N,…", value_delimiter = ',', conflicts_with_all = ["prompt", "decode", "depth", "sequences", "turn"])]
     #[arg(value_parser = RangedU64ValueParser::<usize>::new().range(1..=MoeStack::MAX_TOKENS as u64))]
     moe: Vec<usize>,
     /// Timed runs, of which the median counts [default: 3, or 101 with --moe]
@@ -87,12 +94,15 @@ impl Bench {
 
         let method = self.method(3);
         for &tokens in self.prompt.iter().filter(|&&tokens| tokens > 0) {
-            report.result("prompt", tokens, 0, &bench.prompt(tokens, method)?)?;
+            report.result("prompt", tokens, 0, 1, &bench.prompt(tokens, method)?)?;
         }
         for &depth in &self.depth {
             let tokens = self.decode.unwrap_or(if depth == 0 { 128 } else { 64 });
-            if tokens > 0 {
-                report.result("decode", tokens, depth, &bench.decode(tokens, depth, method)?)?;
+            for &sequences in self.sequences.iter().filter(|_| tokens > 0) {
+                report.result("decode", tokens, depth, sequences, &bench.decode(tokens, depth, sequences, method)?)?;
+            }
+            if let Some(tokens) = self.turn.map(NonZeroUsize::get) {
+                report.result("turn", tokens, depth, 1, &bench.next_turn(tokens, depth, method)?)?;
             }
         }
         Ok(model.memory())
@@ -109,7 +119,7 @@ impl Bench {
         let mut stack = with_progress(|progress| MoeStack::load(file, device, options, progress))?;
         report.time("load", start.elapsed())?;
         for &tokens in &self.moe {
-            report.result("moe", tokens, 0, &stack.time(tokens, self.method(101))?)?;
+            report.result("moe", tokens, 0, 1, &stack.time(tokens, self.method(101))?)?;
         }
         Ok(stack.memory())
     }
@@ -153,18 +163,19 @@ impl Report {
         self.line("bandwidth", &format!("{:.1} GB/s", bandwidth / 1e9))
     }
 
-    fn result(&mut self, test: &str, tokens: usize, depth: usize, measured: &Measurement) -> Result {
+    fn result(&mut self, test: &str, tokens: usize, depth: usize, sequences: usize, measured: &Measurement) -> Result {
         let times = [measured.median, measured.fastest, measured.slowest];
         let [median, fastest, slowest] = times.map(milliseconds);
-        let [rate, highest, lowest] = times.map(|time| tokens as f64 / time.as_secs_f64());
-        let label = if depth > 0 { format!("{test} {tokens} at {depth}") } else { format!("{test} {tokens}") };
+        let [rate, highest, lowest] = times.map(|time| (sequences * tokens) as f64 / time.as_secs_f64());
+        let size = if sequences > 1 { format!("{sequences} × {tokens}") } else { tokens.to_string() };
+        let label = if depth > 0 { format!("{test} {size} at {depth}") } else { format!("{test} {size}") };
         let figures = match test {
-            "moe" => format!("{median:.3} ms ({fastest:.3} to {slowest:.3})"),
-            _ => format!("{rate:.1} tokens/s ({lowest:.1} to {highest:.1}), {:.3} ms a token", median / tokens as f64),
+            "moe" | "turn" => format!("{median:.3} ms ({fastest:.3} to {slowest:.3})"),
+            _ => format!("{rate:.1} tokens/s ({lowest:.1} to {highest:.1}), {:.3} ms a token", 1e3 / rate),
         };
         self.line(&label, &figures)?;
         let mut result = json!({
-            "test": test, "tokens": tokens, "depth": depth, "tokens_per_s": rate,
+            "test": test, "tokens": tokens, "depth": depth, "sequences": sequences, "tokens_per_s": rate,
             "median_ms": median, "fastest_ms": fastest, "slowest_ms": slowest,
         });
         if !measured.profile.is_empty() {

@@ -57,7 +57,7 @@ impl Run {
         }
         let model = load(file, &device, &LoadOptions { context: self.context, ..setup.options() })?;
         let messages = self.system.iter().map(Message::system).collect();
-        let mut session = Session { chat: model.chat()?, messages, options, raw: self.raw, device: device.to_string() };
+        let mut session = Session { chat: model.chat(), messages, options, raw: self.raw, device: device.to_string() };
         match self.whole_prompt(piped)? {
             Some(prompt) => session.turn(&prompt),
             None => session.converse(),
@@ -166,6 +166,9 @@ fn show(mut reply: Reply) -> Result<Summary> {
             continue;
         }
         reading = None;
+        if let Event::Token(_) = event {
+            continue;
+        }
         if std::mem::replace(&mut is_reasoning, matches!(event, Event::Reasoning(_))) && !is_reasoning {
             note!("\n");
         }

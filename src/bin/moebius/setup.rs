@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use clap::Args;
-use moebius::{Device, DeviceChoice, LoadOptions, Model, ModelFile, ReplyOptions};
+use moebius::{Device, DeviceChoice, Drafting, LoadOptions, Model, ModelFile, Penalties, ReplyOptions, Thinking};
 
 use crate::Result;
 use crate::terminal::{note, with_progress};
@@ -46,6 +46,21 @@ pub struct Sampling {
     /// The same seed gives the same text
     #[arg(long, value_name = "S", allow_negative_numbers = true)]
     seed: Option<u64>,
+    /// Divides the logits of the latest 64 tokens; 1 is none
+    #[arg(long, value_name = "R", allow_negative_numbers = true)]
+    repeat_penalty: Option<f32>,
+    /// Lowers the logit of each token that the reply has used
+    #[arg(long, value_name = "P", allow_negative_numbers = true)]
+    presence_penalty: Option<f32>,
+    /// Lowers a token's logit for each time that the reply has used it
+    #[arg(long, value_name = "P", allow_negative_numbers = true)]
+    frequency_penalty: Option<f32>,
+    /// Reasoning: on, off, low, medium, high, or the most tokens of it
+    #[arg(long, value_name = "HOW")]
+    think: Option<Thinking>,
+    /// Guess tokens ahead, which never changes the text: auto, off, or a fixed 1 to 7 [default: auto]
+    #[arg(long, value_name = "HOW")]
+    draft: Option<Drafting>,
 }
 
 impl Setup {
@@ -78,8 +93,25 @@ pub fn load(file: ModelFile, device: &Device, options: &LoadOptions) -> Result<M
 
 impl Sampling {
     pub fn options(&self) -> Result<ReplyOptions> {
-        let Self { temperature, top_k, top_p, min_p, seed } = *self;
-        let options = ReplyOptions { temperature, top_k, top_p, min_p, seed, ..ReplyOptions::default() };
+        let Self { temperature, top_k, top_p, min_p, seed, .. } = *self;
+        let none = Penalties::default();
+        let penalties = Penalties {
+            repetition: self.repeat_penalty.unwrap_or(none.repetition),
+            presence: self.presence_penalty.unwrap_or(none.presence),
+            frequency: self.frequency_penalty.unwrap_or(none.frequency),
+        };
+        let (thinking, drafting) = (self.think.unwrap_or_default(), self.draft.unwrap_or_default());
+        let options = ReplyOptions {
+            temperature,
+            top_k,
+            top_p,
+            min_p,
+            seed,
+            penalties,
+            thinking,
+            drafting,
+            ..ReplyOptions::default()
+        };
         options.check()?;
         Ok(options)
     }

@@ -1,6 +1,6 @@
 //! The KV cache's pages and each sequence's recurrent state, which grow with use.
 
-use std::collections::HashMap;
+mod saved;
 
 use super::{PADDING, check_guard, poison};
 use crate::executor::{MAX_SEQUENCES, Token};
@@ -17,14 +17,17 @@ const GROWTH_PAGES: usize = 8;
 const GROWTH_BATCH: u64 = 256 << 20;
 
 pub struct States {
-    buffers: HashMap<State, Option<wgpu::Buffer>>,
+    /// By op, then by name.
+    buffers: Vec<(State, Option<wgpu::Buffer>)>,
     /// `[position / PAGE][sequence]`
     pub page_table: wgpu::Buffer,
     /// Changes when buffers are replaced, which outdates bind groups.
     pub generation: u64,
     owned: [Vec<u32>; MAX_SEQUENCES],
     free: Vec<u32>,
-    pages: usize,
+    /// For each page of the pool, the sequences and snapshots that hold it.
+    users: Vec<u32>,
+    shelf: saved::Shelf,
     sequences: usize,
     guarded: bool,
 }
@@ -35,24 +38,29 @@ impl States {
             Resource::State(state) => Some((*state, None)),
             _ => None,
         });
+        let mut buffers: Vec<_> = states.collect();
+        buffers.sort_by_key(|(state, _)| order(state));
+        buffers.dedup_by_key(|(state, _)| *state);
         Ok(Self {
-            buffers: states.collect(),
+            buffers,
             page_table: gpu.storage("page table", 4 * MAX_SEQUENCES * MAX_POSITIONS / PAGE)?,
             generation: 0,
             owned: Default::default(),
             free: Vec::new(),
-            pages: 0,
+            users: Vec::new(),
+            shelf: Default::default(),
             sequences: 0,
             guarded,
         })
     }
 
     pub fn find(&self, state: &State) -> Option<&wgpu::Buffer> {
-        self.buffers.get(state)?.as_ref()
+        let index = self.buffers.binary_search_by_key(&order(state), |(state, _)| order(state)).ok()?;
+        self.buffers[index].1.as_ref()
     }
 
     pub fn bytes(&self) -> u64 {
-        self.buffers.values().flatten().map(wgpu::Buffer::size).sum()
+        self.buffers.iter().flat_map(|(_, buffer)| buffer).map(wgpu::Buffer::size).sum::<u64>() + self.shelf.bytes()
     }
 
     /// Makes room for a token.
@@ -60,27 +68,51 @@ impl States {
         if token.position >= MAX_POSITIONS {
             return Err(Error::ContextOverflow { tokens: token.position + 1, context: MAX_POSITIONS });
         }
-        if token.sequence >= self.sequences {
-            self.grow(gpu, Per::Sequence, token.sequence + 1)?;
-            self.sequences = token.sequence + 1;
-        }
+        self.reserve_sequence(gpu, token.sequence)?;
         while self.owned[token.sequence].len() <= token.position / PAGE {
-            let Some(page) = self.free.pop() else {
-                let pages = self.pages + GROWTH_PAGES.max(self.pages / 8);
-                self.grow(gpu, Per::Page, pages)?;
-                self.free.extend((self.pages as u32..pages as u32).rev());
-                self.pages = pages;
-                continue;
-            };
-            let entry = self.owned[token.sequence].len() * MAX_SEQUENCES + token.sequence;
-            gpu.queue.write_buffer(&self.page_table, 4 * entry as u64, &page.to_le_bytes());
-            self.owned[token.sequence].push(page);
+            let page = self.take_page(gpu)?;
+            self.append_page(gpu, token.sequence, page);
         }
         Ok(())
     }
 
     pub fn release(&mut self, sequence: usize) {
-        self.free.append(&mut self.owned[sequence]);
+        let pages = std::mem::take(&mut self.owned[sequence]);
+        self.drop_pages(pages);
+    }
+
+    fn reserve_sequence(&mut self, gpu: &Gpu, sequence: usize) -> Result<()> {
+        if sequence >= self.sequences {
+            self.grow(gpu, Per::Sequence, sequence + 1)?;
+            self.sequences = sequence + 1;
+        }
+        Ok(())
+    }
+
+    fn take_page(&mut self, gpu: &Gpu) -> Result<u32> {
+        loop {
+            if let Some(page) = self.free.pop() {
+                self.users[page as usize] = 1;
+                return Ok(page);
+            }
+            let pages = self.users.len() + GROWTH_PAGES.max(self.users.len() / 8);
+            self.grow(gpu, Per::Page, pages)?;
+            self.free.extend((self.users.len() as u32..pages as u32).rev());
+            self.users.resize(pages, 0);
+        }
+    }
+
+    fn append_page(&mut self, gpu: &Gpu, sequence: usize, page: u32) {
+        let entry = self.owned[sequence].len() * MAX_SEQUENCES + sequence;
+        gpu.queue.write_buffer(&self.page_table, 4 * entry as u64, &page.to_le_bytes());
+        self.owned[sequence].push(page);
+    }
+
+    fn drop_pages(&mut self, pages: Vec<u32>) {
+        for page in pages {
+            self.users[page as usize] -= 1;
+            self.free.extend((self.users[page as usize] == 0).then_some(page));
+        }
     }
 
     /// Moves every state of this kind to a buffer of `count` pages or sequences.
@@ -108,7 +140,11 @@ impl States {
     }
 
     pub fn check_guards(&self, gpu: &Gpu) -> Result<()> {
-        let mut buffers = self.buffers.values().flatten();
+        let mut buffers = self.buffers.iter().flat_map(|(_, buffer)| buffer);
         buffers.try_for_each(|buffer| check_guard(gpu, buffer, buffer.size() as usize - PADDING))
     }
+}
+
+fn order(state: &State) -> (usize, &'static str, usize) {
+    (state.op, state.name, state.bytes)
 }

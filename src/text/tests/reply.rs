@@ -19,6 +19,7 @@ fn parse(source: &str, reply: &[&str]) -> [String; 2] {
         match event {
             ReplyEvent::Reasoning(text) => streamed.reasoning += &text,
             ReplyEvent::Answer(text) => streamed.content += &text,
+            ReplyEvent::ToolCall(call) => streamed.tool_calls.push(call),
         }
     }
     assert_eq!(streamed, message);

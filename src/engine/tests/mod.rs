@@ -1,4 +1,4 @@
-use std::thread;
+mod state;
 
 use super::bench::{Bench, Method, MoeStack};
 use super::*;
@@ -13,7 +13,7 @@ const KINDS: [&str; 3] = ["granitemoe", "gpt-oss", "qwen4exp"];
 
 fn open(fixture: &Fixture, context: Option<usize>) -> (ModelFile, LoadOptions) {
     let folder = tempfile::tempdir().unwrap();
-    let options = LoadOptions { cache: folder.path().into(), context, shaders: None };
+    let options = LoadOptions { cache: folder.path().into(), context, ..LoadOptions::default() };
     (ModelFile::open(fixture.write(folder.path()).to_str(), &options, &mut |_| {}).unwrap(), options)
 }
 
@@ -39,20 +39,23 @@ fn seeded(max_tokens: usize) -> ReplyOptions {
     ReplyOptions { max_tokens: Some(max_tokens), seed: Some(1), ..ReplyOptions::default() }
 }
 
-fn sampled(step: Result<Step>) -> Option<u32> {
-    match step.unwrap() {
-        Step::Token(id) => Some(id),
-        Step::Prompt => None,
-    }
+fn sampled(event: Result<Event>) -> Option<u32> {
+    if let Event::Token(token) = event.unwrap() { Some(token.id) } else { None }
+}
+
+fn tokens(reply: Reply) -> (Vec<u32>, Counts) {
+    let mut events: Vec<_> = reply.collect();
+    let Event::End(summary) = events.pop().unwrap().unwrap() else { panic!("the last event is not the end") };
+    (events.into_iter().filter_map(sampled).collect(), summary.counts)
 }
 
 fn generate(chat: &mut Chat, prompt: &[u32], options: &ReplyOptions) -> (Vec<u32>, Counts) {
-    let mut tokens = chat.generate(prompt, options).unwrap();
-    (tokens.by_ref().filter_map(sampled).collect(), tokens.counts())
+    tokens(chat.generate(prompt, options).unwrap())
 }
 
+/// With no drafts, and nothing from earlier prompts.
 fn alone(model: &Model, prompt: &[u32], options: &ReplyOptions) -> Vec<u32> {
-    generate(&mut model.chat().unwrap(), prompt, options).0
+    generate(&mut model.chat(), prompt, &ReplyOptions { reuse: false, drafting: Drafting::Off, ..options.clone() }).0
 }
 
 fn logits(model: &Model, ids: &[u32], window: usize) -> Vec<f32> {
@@ -66,6 +69,13 @@ fn finish(reply: Reply) -> Summary {
     let text = events.iter().map(|event| if let Event::Text(text) = event { text.as_str() } else { "" });
     assert_eq!(String::from_iter(text), summary.message.content);
     summary
+}
+
+/// Keeps the model's thread waiting until the result is dropped.
+fn hold(model: &Model) -> std::sync::mpsc::Sender<()> {
+    let (gate, opened) = std::sync::mpsc::channel();
+    model.worker().post(move |_| _ = opened.recv());
+    gate
 }
 
 fn refusal<T>(result: Result<T>) -> String {
@@ -90,88 +100,9 @@ fn greedy_tokens_are_the_maxima_of_the_logits() {
 }
 
 #[test]
-fn every_turn_equals_a_fresh_chat_and_reuses_what_it_can() {
-    for device in DEVICES {
-        for kind in KINDS {
-            let model = load(&Fixture::new(kind), &device, None).unwrap();
-            let mut chat = model.chat().unwrap();
-            let mut turn = |prompt: &[u32]| {
-                let (reply, counts) = generate(&mut chat, prompt, &seeded(3));
-                assert_eq!(reply, alone(&model, prompt, &seeded(3)), "{kind} on {device:?}");
-                assert_eq!(chat.ids(), [prompt, &reply[..2]].concat());
-                (reply, counts.reused)
-            };
-            let if_rewinding = |reused| if model.can_rewind() { reused } else { 0 };
-            let first = ids(17, 1);
-            let (reply, _) = turn(&first);
-            let mut second = [first, reply, ids(5, 2)].concat();
-            assert_eq!(turn(&second).1, 19);
-            assert_eq!(turn(&second).1, if_rewinding(24));
-            second[8] ^= 1;
-            assert_eq!(turn(&second).1, if_rewinding(8));
-            assert_eq!(turn(&ids(9, 3)).1, 0);
-        }
-    }
-}
-
-#[test]
-fn a_reply_dropped_at_any_step_leaves_a_chat_that_continues() {
-    for device in DEVICES {
-        let model = load(&Fixture::new("qwen35moe"), &device, None).unwrap();
-        let prompt = ids(27, 1);
-        for steps in 0..6 {
-            let mut chat = model.chat().unwrap();
-            let reply: Vec<u32> =
-                chat.generate(&prompt, &seeded(99)).unwrap().take(steps).filter_map(sampled).collect();
-            let next = [&prompt[..], &reply, &[5]].concat();
-            let fed = [0, 16, 24, 27, 28, 29][steps];
-            assert_eq!(chat.ids(), &next[..fed]);
-            let (reply, counts) = generate(&mut chat, &next, &seeded(3));
-            assert_eq!((reply, counts.reused), (alone(&model, &next, &seeded(3)), fed));
-        }
-    }
-}
-
-#[test]
-fn chats_that_interleave_get_the_tokens_that_they_would_alone() {
-    for device in DEVICES {
-        let model = load(&Fixture::new("qwen4exp"), &device, None).unwrap();
-        let prompts = [ids(3, 1), ids(20, 2), ids(9, 3)];
-        let expected = prompts.each_ref().map(|prompt| alone(&model, prompt, &seeded(8)));
-
-        let mut chats = [(); 3].map(|()| model.chat().unwrap());
-        let mut replies: Vec<_> =
-            chats.iter_mut().zip(&prompts).map(|(chat, prompt)| chat.generate(prompt, &seeded(8)).unwrap()).collect();
-        let mut found: [Vec<u32>; 3] = Default::default();
-        let mut random = fastrand::Rng::with_seed(1);
-        for turn in (0..100).map(|_| random.usize(..3)) {
-            found[turn].extend(replies[turn].next().and_then(sampled));
-        }
-        assert_eq!(found, expected);
-
-        let found = thread::scope(|scope| {
-            let threads = prompts.each_ref().map(|prompt| scope.spawn(|| alone(&model, prompt, &seeded(8))));
-            threads.map(|thread| thread.join().unwrap())
-        });
-        assert_eq!(found, expected);
-    }
-}
-
-#[test]
-fn a_ninth_chat_is_refused_until_one_is_dropped() {
-    let model = on_cpu(&granite());
-    let mut chats: Vec<_> = (0..8).map(|_| model.chat().unwrap()).collect();
-    assert_eq!(refusal(model.chat()), "a model holds at most 8 chats at once");
-    let expected = generate(&mut chats[0], &[1, 2], &seeded(3)).0;
-    chats[7].generate(&ids(30, 1), &seeded(3)).unwrap().next().unwrap().unwrap();
-    chats.pop();
-    assert_eq!(alone(&model, &[1, 2], &seeded(3)), expected);
-}
-
-#[test]
 fn a_reply_says_why_it_ended() {
     let model = load(&granite(), &DeviceChoice::Cpu, Some(400)).unwrap();
-    let mut chat = model.chat().unwrap();
+    let mut chat = model.chat();
     let greedy = |max_tokens| ReplyOptions { max_tokens, temperature: Some(0.0), ..ReplyOptions::default() };
     let mut end = |text: &str, options: &ReplyOptions| {
         let summary = finish(chat.complete(text, options).unwrap());
@@ -184,18 +115,20 @@ fn a_reply_says_why_it_ended() {
 
     let uniform = ReplyOptions { temperature: Some(1e6), top_k: Some(0), top_p: Some(1.0), ..seeded(390) };
     let (reason, generated) = end("Hello", &uniform);
-    assert_eq!((reason, chat.ids().len()), (EndReason::Finished, 5 + generated));
-    assert!(model.file().tokenizer().unwrap().is_end(*chat.ids().last().unwrap()));
+    let (ids, _) = tokens(chat.complete("Hello", &uniform).unwrap());
+    assert_eq!((reason, generated), (EndReason::Finished, ids.len()));
+    assert!(model.file().tokenizer().unwrap().is_end(ids[generated - 1]));
 
-    let mut reply = chat.complete(&"b".repeat(30), &uniform).unwrap();
-    assert!(matches!(reply.next(), Some(Ok(Event::Progress(Counts { read: 8, prompt: 30, .. })))));
+    let gate = hold(&model);
+    let mut reply = chat.complete("b", &uniform).unwrap();
     reply.stop();
+    drop(gate);
     assert_eq!(finish(reply).reason, EndReason::Stopped);
 }
 
 #[test]
 fn the_next_turn_of_a_conversation_reuses_the_first() {
-    let mut chat = on_cpu(&granite()).chat().unwrap();
+    let mut chat = on_cpu(&granite()).chat();
     let mut messages = vec![Message::system("Be brief."), Message::user("Hello")];
     let first = finish(chat.reply(&messages, &seeded(5)).unwrap());
     messages.extend([first.message, Message::user("Go on")]);
@@ -227,7 +160,7 @@ fn the_seed_decides_the_text() {
 #[test]
 fn bad_input_is_refused_and_costs_the_chat_nothing() {
     let model = load(&granite(), &DeviceChoice::Cpu, Some(16)).unwrap();
-    let mut chat = model.chat().unwrap();
+    let mut chat = model.chat();
     generate(&mut chat, &[1, 2, 3], &seeded(1));
     let fine = seeded(1);
     assert_eq!(refusal(chat.generate(&[], &fine)), "the prompt is empty");
@@ -244,12 +177,12 @@ fn bad_input_is_refused_and_costs_the_chat_nothing() {
             assert!(refusal(chat.generate(&[0], &options)).starts_with(name));
         }
     }
-    assert_eq!(chat.ids(), [1, 2, 3]);
+    assert_eq!(generate(&mut chat, &[1, 2, 3, 4], &fine).1.reused, 3);
     assert_eq!(refusal(model.logits(&[1], 0)), "a window needs at least one token");
     for context in [0, CONTEXT + 1] {
         assert!(refusal(load(&granite(), &DeviceChoice::Cpu, Some(context))).contains("must be 1 to 4096 tokens"));
     }
-    let mut without_text = on_cpu(&Fixture::new("granitemoe")).chat().unwrap();
+    let mut without_text = on_cpu(&Fixture::new("granitemoe")).chat();
     assert!(refusal(without_text.complete("a", &fine)).contains("has no tokenizer"));
 }
 
@@ -266,9 +199,9 @@ fn output_that_is_not_finite_fails_only_its_request() {
     for device in DEVICES {
         let model = load(&fixture, &device, None).unwrap();
         let expected = alone(&model, &[1, 2, 3], &seeded(2));
-        let mut chat = model.chat().unwrap();
+        let mut chat = model.chat();
         let steps: Vec<_> = chat.generate(&[1, 2, POISONED], &seeded(5)).unwrap().collect();
-        assert!(matches!(steps[..], [Err(Error::NotFinite(2))]), "{steps:?} on {device:?}");
+        assert!(matches!(steps[..], [Ok(Event::Progress(_)), Err(Error::NotFinite(2))]), "{steps:?} on {device:?}");
         assert_eq!(generate(&mut chat, &[1, 2, 3], &seeded(2)).0, expected);
         let windows: Vec<_> = model.logits(&[1, POISONED, 2], 1).unwrap().collect();
         assert!(matches!(windows[..], [Ok(_), Err(Error::NotFinite(1))]), "on {device:?}");
@@ -302,9 +235,9 @@ fn the_bench_refuses_what_it_cannot_measure() {
     let model = load(&Fixture::new("qwen35moe"), &DeviceChoice::Cpu, Some(32)).unwrap();
     let mut bench = Bench::new(&model, &ReplyOptions::default()).unwrap();
     assert!(matches!(bench.prompt(usize::MAX, method), Err(Error::ContextOverflow { .. })));
-    // A recurrent model's repetitions add up, unless they start from nothing.
-    assert!(bench.decode(32, 0, method).is_ok() && bench.decode(6, 10, method).is_ok());
-    assert!(matches!(bench.decode(7, 10, method), Err(Error::ContextOverflow { tokens: 35, context: 32 })));
+    assert!(bench.decode(32, 0, 1, method).is_ok() && bench.decode(6, 26, 3, method).is_ok());
+    assert!(matches!(bench.decode(7, 26, 1, method), Err(Error::ContextOverflow { tokens: 33, context: 32 })));
+    assert!(refusal(bench.decode(1, 0, 9, method)).contains("1 to 8 sequences"));
     assert!(refusal(bench.prompt(1, Method { repetitions: 0, ..method })).contains("at least one repetition"));
 
     let (file, options) = open(&granite(), None);
