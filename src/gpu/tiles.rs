@@ -179,35 +179,43 @@ impl Site {
             (Class::Apple, Stage::Down) => 8,
             (Class::Apple, Stage::GateUp) if sixteens => 16,
             (Class::Apple, _) => 32.max((1 << 14) / (self.rows * self.streams)),
-            (Class::Wide, Stage::Down) => 20.max(self.units() / 3),
-            (Class::Wide, _) => 16.max((1 << 17) / (self.rows * self.streams)),
+            (Class::Wide, Stage::Down) => (self.units() / 2).clamp(8, 32),
+            (Class::Wide, Stage::GateUp) => 16.max((1 << 17) / self.rows),
+            (Class::Wide, _) => {
+                16.max((if self.rows <= 4096 { 1 << 19 } else { 3 << 16 }) / (self.rows * self.streams))
+            }
         };
         let counts = self.lane_counts();
         counts.iter().rfind(|&&lanes| lanes <= wanted).copied().unwrap_or(counts[0])
     }
 
     fn default_tile(&self, class: Class, lanes: usize, capacity: usize) -> Tile {
+        // A small matrix stays in the cache, and more workgroups hide more latency.
+        let cached = class == Class::Wide && self.rows <= 2048;
         let fused = match self.stage {
-            Stage::Dense => self.normed && capacity <= 2,
+            Stage::Dense => self.normed && (capacity <= 2 || cached),
             // Routing in every workgroup pays only where cores would otherwise idle.
             Stage::GateUp => class == Class::Wide,
             Stage::Down => capacity == 1 || class == Class::Wide,
         };
         let group = if self.stage == Stage::Dense {
-            capacity
+            if cached { capacity.min(2) } else { capacity }
         } else if fused {
             1
         } else {
             capacity.min(MAX_WINDOW / 2)
         };
-        let strands = match class {
-            Class::Apple => 2,
-            Class::Wide => (self.rows * self.matrices * lanes * self.streams / (1 << 17)).clamp(1, 2),
+        let strands = match (class, self.stage) {
+            (Class::Apple, _) => 2,
+            (Class::Wide, Stage::Dense) if capacity == 1 => 1 + usize::from(self.rows >= 1 << 16),
+            (Class::Wide, Stage::Dense) => capacity.clamp(2, 4),
+            (Class::Wide, Stage::GateUp) => 2 * capacity.min(2),
+            // Narrow formats have more arithmetic to a byte, and need the input for more rows.
+            (Class::Wide, Stage::Down) => capacity.min(2) * if self.formats[0].bytes(256) < 128 { 2 } else { 1 },
         };
         let counts = self.team_counts(lanes, fused);
-        let teams = counts[if fused && self.stage != Stage::Dense { 2.min(counts.len() - 1) } else { 0 }];
-        let tile =
-            |rows| Tile { lanes, rows, teams, group, fused, staged: class == Class::Wide && self.can_stage(fused) };
+        let teams = if fused && self.stage == Stage::Down { counts[3.min(counts.len() - 1)] } else { counts[0] };
+        let tile = |rows| Tile { lanes, rows, teams, group, fused, staged: false };
         let fitting = [8, 4, 2]
             .map(tile)
             .into_iter()

@@ -1,17 +1,15 @@
 // Ranks experts, with `span` threads (32 or 128) on each token and the scores in their registers.
 //
-// The experts fall into runs, each with a best score. Only the TOP_K best runs can hold a chosen expert, so their
-// experts are the candidates; each of those counts the ones that beat it.
+// The experts fall into 32 runs, each with a best score. No expert below the TOP_K-th best of those can be chosen,
+// which leaves a few candidates; each of them then counts those that beat it.
 #set span = span | default(32)
 #set held = (experts + span - 1) // span
-#set per_run = 2 if span > 64 else 1
+#set per_run = span // 32
 // `chosen` keeps `kept` tokens. As many of them are routed at once as workgroup memory allows.
 #set routed = kept if kept * top_k * held * per_run <= 2048 else kept // 2
 const EXPERTS = {{experts}}u;
 const ROUTED = {{routed}}u;
-const RUNS = {{span // per_run}}u;
-const RUN = {{held * per_run}}u;
-const CANDIDATES = TOP_K * RUN;
+const CANDIDATES = TOP_K * {{held * per_run}};
 const ABSENT = 0xffffffffu;
 // Ranks that the bonus for resident experts leaves alone.
 const PROTECTED = min(3u, TOP_K);
@@ -23,7 +21,9 @@ var<storage, read> slots: array<u32>; // [EXPERTS], a slot or ABSENT
 
 // A key, and the expert or run that has it.
 alias Entry = vec2<u32>;
-var<workgroup> leaders: array<u32, ROUTED * RUNS>;
+var<workgroup> leaders: array<u32, ROUTED * 32>;
+var<workgroup> cutoffs: array<Entry, ROUTED>;
+var<workgroup> candidate_counts: array<atomic<u32>, ROUTED>;
 var<workgroup> candidates: array<Entry, ROUTED * CANDIDATES>;
 var<workgroup> chosen: array<u32, {{kept}} * TOP_K>;
 
@@ -66,37 +66,46 @@ fn rank_all(thread: u32, first: u32, count: u32, keys: Keys) {
 #for i in range(1, held)
     best = max(best, keys[{{i}}]);
 #endfor
-#if per_run == 2
-    best = max(best, subgroupShuffleXor(best, 1u));
-#endif
-    if works { leaders[token * RUNS + run] = best; }
+#for mask in [1, 2] if mask < per_run
+    best = max(best, subgroupShuffleXor(best, {{mask}}u));
+#endfor
+    if works { leaders[token * 32 + run] = best; }
+    atomicStore(&candidate_counts[token], 0u);
     workgroupBarrier();
 
     var above = 0u;
-    for (var other = lane % {{per_run}} * 4; other < RUNS && above < TOP_K && works; other += {{4 * per_run}}) {
-#for i in range(4)
-        above += u32(beats(Entry(leaders[token * RUNS + other + {{i}}], other + {{i}}), Entry(best, run)));
+    for (var other = lane % {{per_run}} * 8; other < 32; other += {{8 * per_run}}) {
+#for i in range(8)
+        above += u32(beats(Entry(leaders[token * 32 + other + {{i}}], other + {{i}}), Entry(best, run)));
 #endfor
     }
-#if per_run == 2
-    above += subgroupShuffleXor(above, 1u);
-#endif
-    if works && above < TOP_K {
-#for i in range(held)
-        candidates[token * CANDIDATES + above * RUN + lane % {{per_run}} * {{held}} + {{i}}] = Entry(keys[{{i}}], expert + {{i}});
+#for mask in [1, 2] if mask < per_run
+    above += subgroupShuffleXor(above, {{mask}}u);
 #endfor
-    }
+    if works && above == TOP_K - 1 { cutoffs[token] = Entry(best, run); }
     workgroupBarrier();
 
-#set batch = 4 if held * per_run % 4 == 0 else 2 if held * per_run % 2 == 0 else 1
-    for (var own = lane; own < CANDIDATES && works; own += {{span}}) {
+    let cutoff = cutoffs[token];
+    let least = select(0xffffffff, cutoff.x + u32(cutoff.y < run), works);
+    var place = token * CANDIDATES + atomicAdd(&candidate_counts[token], 0u{% for i in range(held) %} + u32(keys[{{i}}] >= least){% endfor %});
+#for i in range(held)
+    if keys[{{i}}] >= least {
+        candidates[place] = Entry(keys[{{i}}], expert + {{i}});
+        place++;
+    }
+#endfor
+    workgroupBarrier();
+
+    // Four threads share a candidate.
+    let found = atomicLoad(&candidate_counts[token]);
+    for (var own = lane / 4; own < found && works; own += {{span // 4}}) {
         let entry = candidates[token * CANDIDATES + own];
         var rank = 0u;
-        for (var other = 0u; other < CANDIDATES && rank < TOP_K; other += {{batch}}) {
-#for i in range(batch)
-            rank += u32(beats(candidates[token * CANDIDATES + other + {{i}}], entry));
-#endfor
+        for (var other = lane % 4; other < found; other += 4) {
+            rank += u32(beats(candidates[token * CANDIDATES + other], entry));
         }
+        rank += subgroupShuffleXor(rank, 1u);
+        rank += subgroupShuffleXor(rank, 2u);
         if rank < TOP_K { chosen[(first + token) % {{kept}} * TOP_K + rank] = entry.y; }
     }
     workgroupBarrier();
