@@ -75,6 +75,8 @@ pub enum Want {
 #[derive(Clone, Debug)]
 pub struct Window {
     /// 1 to [`MAX_WINDOW`]. A sequence's tokens are adjacent, at consecutive positions.
+    ///
+    /// More, up to [`Executor::window_size`], make a *chunk*. It has one sequence, and only its last token samples.
     pub tokens: Vec<Token>,
     pub want: Want,
     /// `[token][caller feeds]`; empty for a whole model.
@@ -84,7 +86,8 @@ pub struct Window {
 /// Holds whatever the window wanted.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Output {
-    /// Per token; `None` where the logits hold NaN or infinity. [`Id::Sampled`] then reads 0.
+    /// Per token; `None` where the logits hold NaN or infinity, and [`Id::Sampled`] then reads 0. Also `None` for
+    /// all of a chunk but its last token.
     pub samples: Vec<Option<u32>>,
     /// `[token][output width]`
     pub values: Vec<f32>,
@@ -102,6 +105,11 @@ pub struct Timing {
 pub trait Executor: Send {
     /// Queues a window behind those already queued, so that the next can be encoded while one runs.
     fn submit(&mut self, window: Window) -> Result<()>;
+
+    /// How many of a sequence's `waiting` tokens, from `position` on, the next window should take.
+    fn window_size(&mut self, _position: usize, waiting: usize, _want: Want) -> usize {
+        waiting.min(MAX_WINDOW)
+    }
 
     /// The output of the oldest window that has not been waited for.
     fn wait(&mut self) -> Result<Output>;

@@ -95,10 +95,10 @@ impl Bench {
     /// If the prompt is empty or does not fit the context, or the device fails.
     pub fn prompt(&mut self, tokens: usize, method: Method) -> Result<Measurement> {
         self.model.check_fits(tokens)?;
-        self.time_prompt(tokens.min(WARM_UP * MAX_WINDOW + tokens % MAX_WINDOW))?;
+        let size = Sequence::new(&self.model)?.window_size(tokens, Want::Samples)?;
+        self.time_prompt(tokens.min(WARM_UP * size + tokens % size))?;
         let times = method.repeat(|| self.time_prompt(tokens))?;
-        let context = self.read(if method.profile { tokens } else { 0 })?;
-        Ok(Measurement::new(times, self.profile(method, context, MAX_WINDOW, Want::Nothing)?))
+        Ok(Measurement::new(times, self.profile_prompt(method, tokens)?))
     }
 
     /// Times generating `tokens` in each of `sequences` replies at once, after a prompt of `depth` that is read once.
@@ -113,7 +113,7 @@ impl Bench {
         let contexts = (0..sequences).map(|_| self.read(depth)).collect::<Result<Vec<_>>>()?;
         self.time(&contexts, 1, (WARM_UP * sequences).min(tokens))?;
         let times = method.repeat(|| self.time(&contexts, 1, tokens))?;
-        Ok(Measurement::new(times, self.profile(method, contexts[0].clone(), 1, Want::Samples)?))
+        Ok(Measurement::new(times, self.profile_decode(method, contexts[0].clone())?))
     }
 
     /// Times the first token after a prompt of `tokens` that follows `depth` which the model has read before.
@@ -155,7 +155,16 @@ impl Bench {
         Ok(start.elapsed())
     }
 
-    fn profile(&mut self, method: Method, context: Vec<u32>, tokens: usize, want: Want) -> Result<Vec<OpTime>> {
+    /// Profiles a prompt's first window.
+    fn profile_prompt(&mut self, method: Method, tokens: usize) -> Result<Vec<OpTime>> {
+        method.profile(|| {
+            let mut sequence = Sequence::new(&self.model)?;
+            let size = sequence.window_size(tokens, Want::Samples)?;
+            sequence.profile(&self.random_ids(size), Want::Nothing, Sampling::GREEDY)
+        })
+    }
+
+    fn profile_decode(&mut self, method: Method, context: Vec<u32>) -> Result<Vec<OpTime>> {
         if !method.profile {
             return Ok(Vec::new());
         }
@@ -163,8 +172,8 @@ impl Bench {
         sequence.resume(context)?;
         let sampling = self.options.sampling(&self.model.file().gguf)?;
         method.profile(|| {
-            self.model.check_fits(sequence.fed + tokens)?;
-            sequence.profile(&self.random_ids(tokens), want, sampling)
+            self.model.check_fits(sequence.fed + 1)?;
+            sequence.profile(&self.random_ids(1), Want::Samples, sampling)
         })
     }
 
@@ -183,7 +192,7 @@ pub struct MoeStack {
 
 impl MoeStack {
     /// The most tokens that [`time`](Self::time) takes.
-    pub const MAX_TOKENS: usize = MAX_WINDOW;
+    pub const MAX_TOKENS: usize = 4096;
 
     /// Puts the MoE layers on a device.
     ///
@@ -203,10 +212,12 @@ impl MoeStack {
     /// Times one window from its submission until it is done, on a fresh, normally distributed x each run.
     ///
     /// # Errors
-    /// If `tokens` is not 1 to 8, or the device fails.
+    /// If `tokens` is 0 or more than the device takes at once, or the device fails.
     pub fn time(&mut self, tokens: usize, method: Method) -> Result<Measurement> {
-        if !(1..=Self::MAX_TOKENS).contains(&tokens) {
-            return Err(Error::Input(format!("a window holds 1 to {MAX_WINDOW} tokens, not {tokens}")));
+        let size = self.executor.window_size(0, tokens, Want::Values);
+        if tokens == 0 || size < tokens {
+            let most = self.executor.window_size(0, Self::MAX_TOKENS, Want::Values);
+            return Err(Error::Input(format!("a window holds 1 to {most} tokens, not {tokens}")));
         }
         let mut window = || {
             let random = &mut self.random;

@@ -3,7 +3,7 @@
 use super::Model;
 use super::sequence::Sequence;
 use super::steering::log_total;
-use crate::executor::{MAX_WINDOW, Want};
+use crate::executor::Want;
 use crate::{Error, Result};
 
 /// Tokens in a chunk of [`Model::perplexity`].
@@ -33,7 +33,7 @@ pub struct Perplexity {
 }
 
 impl Model {
-    /// The logits at every position, computed `window` tokens at a time, or 8 if that is more.
+    /// The logits at every position, computed up to `window` tokens at a time. Above 8, a GPU takes its prompt path.
     ///
     /// # Errors
     /// If `window` is 0, there are no ids or too many for the context, or an id is out of range.
@@ -42,7 +42,6 @@ impl Model {
         if window == 0 {
             return Err(Error::Input("a window needs at least one token".into()));
         }
-        let window = window.min(MAX_WINDOW);
         Ok(Logits { sequence: Sequence::new(self)?, ids, window, first: 0 })
     }
 
@@ -75,7 +74,7 @@ impl Model {
     fn losses(&self, chunk: &[u32]) -> Result<Vec<f64>> {
         let first = chunk.len() / 2;
         let mut losses = Vec::new();
-        for window in (Logits { first, ..self.logits(chunk, MAX_WINDOW)? }) {
+        for window in (Logits { first, ..self.logits(chunk, CHUNK)? }) {
             let window = window?;
             for (logits, &next) in window.chunks(self.info().vocabulary).zip(&chunk[first + 1 + losses.len()..]) {
                 losses.push(log_total(logits) - f64::from(logits[next as usize]));
@@ -91,7 +90,8 @@ impl Logits<'_> {
             let start = self.sequence.fed;
             let (stop, want) =
                 if start < self.first { (self.first, Want::Nothing) } else { (self.ids.len(), Want::Values) };
-            let values = self.sequence.run(&self.ids[start..stop.min(start + self.window)], want)?.values;
+            let size = self.sequence.window_size(self.window.min(stop - start), want)?;
+            let values = self.sequence.run(&self.ids[start..][..size], want)?.values;
             if let Some(index) = values.iter().position(|value| !value.is_finite()) {
                 return Err(Error::NotFinite(start + index / self.sequence.model.info().vocabulary));
             }

@@ -10,7 +10,7 @@ use super::request::Request;
 use super::steering::Steering;
 use super::transcript::Transcript;
 use super::{Counts, Drafting, EndReason, Event, ModelFile, Summary, Token};
-use crate::executor::{self, Id, MAX_WINDOW, Sampling, Want};
+use crate::executor::{self, Executor, Id, MAX_WINDOW, Sampling, Want};
 use crate::text::Message;
 use crate::{Error, Result};
 
@@ -131,9 +131,14 @@ impl<'a> Job<'a> {
     }
 
     /// The next window of the prompt: its length, and what it must give.
-    pub fn prompt_window(&self) -> (usize, Want) {
-        let end = self.checkpoints.last().copied().unwrap_or(self.counts.prompt).min(self.fed + MAX_WINDOW);
-        (end - self.fed, if end == self.counts.prompt { self.want() } else { Want::Nothing })
+    pub fn prompt_window(&self, executor: &mut dyn Executor) -> (usize, Want) {
+        let mut end = self.checkpoints.last().copied().unwrap_or(self.counts.prompt);
+        // A chunk would give the logits of all its tokens.
+        if end == self.counts.prompt && self.want() == Want::Values && end - self.fed > MAX_WINDOW {
+            end -= 1;
+        }
+        let length = executor.window_size(self.fed, end - self.fed, Want::Samples);
+        (length, if self.fed + length == self.counts.prompt { self.want() } else { Want::Nothing })
     }
 
     /// Whether the sample that is in flight can be fed before the host has seen it.

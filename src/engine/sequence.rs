@@ -19,6 +19,12 @@ impl Sequence {
         Ok(Self { slot, model: model.clone(), fed: 0 })
     }
 
+    /// How many of the `waiting` tokens the next window should take.
+    pub fn window_size(&self, waiting: usize, want: Want) -> Result<usize> {
+        let position = self.fed;
+        self.model.worker().call(move |scheduler| Ok(scheduler.executor().window_size(position, waiting, want)))
+    }
+
     pub fn run(&mut self, ids: &[u32], want: Want) -> Result<Output> {
         let window = self.window(ids, want, Sampling::GREEDY);
         self.model.worker().call(|scheduler| scheduler.executor().run(window))

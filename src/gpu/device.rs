@@ -5,7 +5,7 @@ use std::sync::{Arc, OnceLock};
 use serde_json::json;
 
 use super::memory::Readback;
-use super::plan::Target;
+use super::plan::{MatrixUnit, Target};
 use super::shader::Library;
 use super::tiles::Class;
 use crate::{Error, Result};
@@ -14,6 +14,7 @@ const APPLE_VENDOR: u32 = 0x106b;
 /// Workgroups of up to 17 experts × 32 threads, and Apple's workgroup memory.
 const NEEDED_THREADS: u32 = 1024;
 const NEEDED_WORKGROUP_MEMORY: u32 = 32 << 10;
+const COOPERATIVE: wgpu::Features = wgpu::Features::EXPERIMENTAL_COOPERATIVE_MATRIX.union(wgpu::Features::SHADER_F16);
 
 /// Which adapter to open.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -89,9 +90,16 @@ impl Gpu {
         {
             return Err("has too small workgroups".into());
         }
+        let apple = info.vendor == APPLE_VENDOR || info.name.starts_with("Apple");
+        let matrices = matrix_unit(adapter, apple);
+        let mut wanted = wgpu::Features::SUBGROUP | wgpu::Features::TIMESTAMP_QUERY;
+        wanted.set(COOPERATIVE, matrices.native);
         let (device, queue) = pollster::block_on(adapter.request_device(&wgpu::DeviceDescriptor {
             label: Some("moebius"),
-            required_features: features & (wgpu::Features::SUBGROUP | wgpu::Features::TIMESTAMP_QUERY),
+            required_features: features & wanted,
+            // SAFETY: wgpu does not check the addresses of cooperative loads and stores. Ours follow from checked
+            // sizes, like every other index in the kernels.
+            experimental_features: unsafe { wgpu::ExperimentalFeatures::enabled() },
             required_limits: limits.clone(),
             // Small blocks, so that little is wasted beside large tensors.
             memory_hints: wgpu::MemoryHints::MemoryUsage,
@@ -104,12 +112,12 @@ impl Gpu {
         device.on_uncaptured_error(Arc::new(move |error| _ = on_error.set(error.to_string())));
         device.set_device_lost_callback(move |_, message| _ = on_loss.set(format!("the device was lost: {message}")));
 
-        let apple = info.vendor == APPLE_VENDOR || info.name.starts_with("Apple");
         let target = Target {
             class: if info.device_type == wgpu::DeviceType::DiscreteGpu && !apple { Class::Wide } else { Class::Apple },
             subgroup: info.subgroup_min_size.clamp(4, 32) as usize,
             // Byte offsets within a binding are u32.
             binding_limit: limits.max_storage_buffer_binding_size.min(limits.max_buffer_size).min(1 << 31) as usize,
+            matrices,
         };
         let described = AdapterInfo {
             name: info.name,
@@ -125,6 +133,9 @@ impl Gpu {
         // Metal reports 4 for every GPU. Only Apple's are known to give all kernels the same size.
         if apple || probed < gpu.target.subgroup {
             gpu.target.subgroup = probed.min(32);
+        }
+        if probed != matrices.team {
+            gpu.target.matrices = MatrixUnit::EMULATED;
         }
         Arc::make_mut(&mut gpu.info).subgroup = gpu.target.subgroup as u32;
         Ok(gpu)
@@ -217,6 +228,26 @@ pub(super) fn adapters() -> Vec<wgpu::Adapter> {
         wgpu::DeviceType::Cpu => 3,
     });
     adapters
+}
+
+/// A cooperative matrix belongs to a subgroup, so kernels can use one only where all have the same subgroup size.
+fn matrix_unit(adapter: &wgpu::Adapter, apple: bool) -> MatrixUnit {
+    use wgpu::CooperativeScalarType::{F16, F32};
+    let (info, shapes) = (adapter.get_info(), adapter.cooperative_matrix_properties());
+    let has = |side| {
+        let found = shapes.iter().filter(|shape| (shape.ab_type, shape.cr_type) == (F16, F32));
+        adapter.features().contains(COOPERATIVE)
+            && found.into_iter().any(|shape| [shape.m_size, shape.n_size, shape.k_size] == [side; 3])
+    };
+    let team = if apple { 32 } else { info.subgroup_min_size as usize };
+    let is_fixed = apple || info.subgroup_min_size == info.subgroup_max_size;
+    match team {
+        32 if is_fixed && has(16) && adapter.limits().max_compute_workgroup_storage_size >= 48 << 10 => {
+            MatrixUnit::LARGE
+        }
+        8 | 16 | 32 if is_fixed && has(8) => MatrixUnit { team, ..MatrixUnit::METAL },
+        _ => MatrixUnit::EMULATED,
+    }
 }
 
 fn feature_names(features: wgpu::Features) -> Vec<String> {

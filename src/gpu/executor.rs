@@ -1,7 +1,6 @@
 //! Feeds windows to the GPU, encoding each while the one before runs.
 
 use std::collections::{BTreeSet, HashMap, VecDeque};
-use std::ops::Range;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -9,13 +8,15 @@ use std::time::{Duration, Instant};
 use rayon::prelude::*;
 
 use super::inputs::{Inputs, NOT_FINITE, Results};
+use super::launch::prompt::MAX_CHUNK;
 use super::memory::{Buffers, Memory, Readback};
+use super::pace::Pace;
 use super::plan::{Extent, Plan};
 use super::profile::Profiler;
 use super::program::{Kernels, Run, capacity};
 use super::tiles::{Site, Tile, Tiles};
 use super::{Gpu, launch, tune};
-use crate::executor::{Executor, Id, MAX_SEQUENCES, Output, Timing, Want, Window};
+use crate::executor::{Executor, Id, MAX_SEQUENCES, MAX_WINDOW, Output, Timing, Want, Window};
 use crate::graph::Graph;
 use crate::{Error, Progress, Result};
 
@@ -38,6 +39,7 @@ pub struct GpuExecutor {
     inputs: Inputs,
     pub(super) buffers: Buffers,
     kernels: Kernels,
+    pace: Pace,
     guarded: bool,
     serial: u32,
     running: VecDeque<Running>,
@@ -75,13 +77,14 @@ impl GpuExecutor {
         guarded: bool,
         progress: &mut dyn FnMut(Progress),
     ) -> Result<Self> {
-        let inputs = Inputs::new(&graph);
+        let inputs = Inputs::new(&graph, MAX_WINDOW);
         Ok(Self {
             buffers: Buffers::new(gpu, plan, &inputs, guarded, progress)?,
             gpu: gpu.clone(),
             graph,
             inputs,
             kernels,
+            pace: Pace::new(gpu.target),
             guarded,
             serial: 0,
             running: VecDeque::new(),
@@ -136,6 +139,12 @@ impl GpuExecutor {
 
     fn start(&mut self, window: &Window, mut profiler: Option<&mut Profiler>) -> Result<()> {
         let gpu = &self.gpu.clone();
+        let tokens = &window.tokens;
+        if tokens.len() > MAX_CHUNK
+            || (tokens.len() > MAX_WINDOW && tokens.iter().any(|token| token.sequence != tokens[0].sequence))
+        {
+            return Err(Error::Input(format!("a chunk holds at most {MAX_CHUNK} tokens, all of one sequence")));
+        }
         window.tokens.iter().try_for_each(|token| self.buffers.states.reserve(gpu, token))?;
         let depth = window.tokens.iter().map(|token| token.position + 1).max().unwrap_or(0);
         let run = Run { extent: Extent { tokens: window.tokens.len(), depth }, want: window.want };
@@ -150,35 +159,48 @@ impl GpuExecutor {
             program.poison(gpu);
         }
         self.serial = self.serial.wrapping_add(1);
-        gpu.queue.write_buffer(&self.buffers.inputs, 0, bytemuck::cast_slice(&self.inputs.early(window, self.serial)));
-        let mut encode = |launches: Range<usize>| {
+        // What comes before the pause keeps the GPU busy while the host waits for ids.
+        let (pause, end) = (program.plan.pause, program.plan.launches.len());
+        let mut cuts = if run.is_chunk() { self.pace.cuts(&self.graph, &program.plan, run.extent) } else { Vec::new() };
+        cuts.extend(pause.into_iter().chain([0, end]));
+        cuts.sort_unstable();
+        cuts.dedup();
+        let (inputs, buffer) = self.inputs_for(run.extent.tokens);
+        inputs.write_early(&gpu.queue, buffer, window, self.serial);
+
+        let (mut first, mut last) = (None, None);
+        for &[start, stop] in cuts.array_windows() {
+            let program = self.kernels.program(run.extent.tokens).expect("it was just prepared");
             let mut encoder = gpu.encoder();
             match &mut profiler {
-                Some(profiler) => profiler.record(gpu, &mut encoder, program, launches, run),
-                None => program.record(&mut encoder.begin_compute_pass(&Default::default()), launches, run),
+                Some(profiler) => profiler.record(gpu, &mut encoder, program, start..stop, run),
+                None => program.record(&mut encoder.begin_compute_pass(&Default::default()), start..stop, run),
             }
-            encoder
-        };
-
-        // What comes before the pause keeps the GPU busy while the host waits for ids.
-        let pause = program.plan.pause;
-        if let Some(pause) = pause {
-            gpu.submit(encode(0..pause).finish())?;
+            if stop == end {
+                encoder.copy_buffer_to_buffer(&self.buffers.results, 0, &readback.buffer, 0, VALUES_AT as u64);
+                if value_bytes > 0 {
+                    let (at, size) = (VALUES_AT as u64, value_bytes as u64);
+                    encoder.copy_buffer_to_buffer(program.output(), 0, &readback.buffer, at, size);
+                }
+                readback.map_after(&encoder);
+            }
+            let commands = encoder.finish();
+            if pause == Some(start) {
+                self.write_late_feeds(window)?;
+            }
+            let submitted = Instant::now();
+            let first = *first.get_or_insert(submitted);
+            last = Some((gpu.submit(commands)?, if run.is_chunk() { first } else { submitted }));
         }
-        let mut encoder = encode(pause.unwrap_or(0)..program.plan.launches.len());
-        encoder.copy_buffer_to_buffer(&self.buffers.results, 0, &readback.buffer, 0, VALUES_AT as u64);
-        if value_bytes > 0 {
-            encoder.copy_buffer_to_buffer(program.output(), 0, &readback.buffer, VALUES_AT as u64, value_bytes as u64);
-        }
-        readback.map_after(&encoder);
-        let commands = encoder.finish();
-        if pause.is_some() {
-            self.write_late_feeds(window)?;
-        }
-        let submitted = Instant::now();
-        let submission = gpu.submit(commands)?;
+        let (submission, submitted) = last.expect("every plan ends with a stamp");
         self.running.push_back(Running { submission, submitted, readback, serial: self.serial, run });
         Ok(())
+    }
+
+    /// Of the prepared program for windows of `tokens`.
+    fn inputs_for(&self, tokens: usize) -> (&Inputs, &wgpu::Buffer) {
+        let chunk = self.kernels.program(tokens).and_then(|program| program.chunk.as_ref());
+        chunk.map_or((&self.inputs, &self.buffers.inputs), |chunk| (&chunk.inputs, &chunk.buffer))
     }
 
     fn write_late_feeds(&mut self, window: &Window) -> Result<()> {
@@ -197,14 +219,15 @@ impl GpuExecutor {
             history.resize(token.position, 0);
             history.push(id);
         }
-        let feeds =
-            self.inputs.late(window.tokens.iter().map(|token| &self.histories[token.sequence][..=token.position]));
-        self.gpu.queue.write_buffer(&self.buffers.inputs, self.inputs.late_start as u64, bytemuck::cast_slice(&feeds));
+        let histories: Vec<_> =
+            window.tokens.iter().map(|token| &self.histories[token.sequence][..=token.position]).collect();
+        let (inputs, buffer) = self.inputs_for(histories.len());
+        inputs.write_late(&self.gpu.queue, buffer, &histories);
         Ok(())
     }
 
     fn read(&mut self, running: Running) -> Result<Output> {
-        let Running { submission, mut readback, serial, run, .. } = running;
+        let Running { submission, mut readback, serial, run, submitted } = running;
         let tokens_if = |want| if run.want == want { run.extent.tokens } else { 0 };
         let value_bytes = 4 * tokens_if(Want::Values) * self.graph.output.width;
         let (results, values): (Results, _) = readback.read(&self.gpu, submission, |bytes| {
@@ -219,8 +242,14 @@ impl GpuExecutor {
             program.check_guards(&self.gpu)?;
             self.buffers.states.check_guards(&self.gpu)?;
         }
-        self.samples =
-            results.samples[..tokens_if(Want::Samples)].iter().map(|&id| (id != NOT_FINITE).then_some(id)).collect();
+        let mut sampled = tokens_if(Want::Samples);
+        self.samples.clear();
+        if run.is_chunk() {
+            self.pace.record(&self.graph, run.extent, submitted.elapsed());
+            self.samples.resize(sampled.saturating_sub(1), None);
+            sampled = sampled.min(1);
+        }
+        self.samples.extend(results.samples[..sampled].iter().map(|&id| (id != NOT_FINITE).then_some(id)));
         Ok(Output { samples: self.samples.clone(), values })
     }
 }
@@ -228,6 +257,23 @@ impl GpuExecutor {
 impl Executor for GpuExecutor {
     fn submit(&mut self, window: Window) -> Result<()> {
         self.start(&window, None)
+    }
+
+    fn window_size(&mut self, position: usize, waiting: usize, want: Want) -> usize {
+        let mut tokens = waiting.min(MAX_CHUNK);
+        while tokens > MAX_WINDOW {
+            let run = Run { extent: Extent { tokens, depth: position + tokens }, want };
+            if self.pace.allows(&self.graph, run.extent) && self.kernels.can_afford(&self.gpu, &self.graph, run) {
+                break;
+            }
+            tokens = tokens.next_power_of_two() / 2;
+        }
+        // The rest stays a chunk too, so that every token gets the same bits however the prompt is cut.
+        if tokens > 2 * MAX_WINDOW && (1..=MAX_WINDOW).contains(&(waiting - tokens)) {
+            tokens - MAX_WINDOW
+        } else {
+            tokens
+        }
     }
 
     fn wait(&mut self) -> Result<Output> {
@@ -248,8 +294,10 @@ impl Executor for GpuExecutor {
 
     fn time(&mut self, window: Window) -> Result<Duration> {
         self.start(&window, None)?;
-        let submitted = self.running.back().map_or_else(Instant::now, |running| running.submitted);
+        let running = self.running.back().expect("it was just started");
+        self.gpu.wait(running.submission.clone())?;
+        let time = running.submitted.elapsed();
         self.wait()?;
-        Ok(submitted.elapsed())
+        Ok(time)
     }
 }

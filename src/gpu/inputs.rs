@@ -1,10 +1,15 @@
 //! The buffer that the host writes for each window: its tokens, then the graph's feeds.
+//!
+//! For a chunk, the usual header holds the last token alone, for the head. All tokens follow in a header of their own.
 
 use std::ops::Range;
 
 use bytemuck::{Pod, Zeroable};
+use rayon::prelude::*;
 
-use crate::executor::{Id, MAX_WINDOW, Window};
+use super::Gpu;
+use crate::Result;
+use crate::executor::{self, Id, MAX_WINDOW, Window};
 use crate::graph::{Feed, Graph, Op, Source, Value};
 
 /// The strictest offset alignment of any back end.
@@ -51,7 +56,8 @@ const KNOWN: u32 = u32::MAX;
 /// Where each feed lies. Those that depend on token ids come last, since they are written later.
 pub struct Inputs {
     feeds: Vec<(Feed, Range<usize>)>,
-    pub late_start: usize,
+    /// `Chunk` in `wgsl/lib/window.wgsl`; empty for windows.
+    pub chunk_header: Range<usize>,
     pub size: usize,
 }
 
@@ -60,16 +66,19 @@ pub fn is_late(feed: &Feed) -> bool {
 }
 
 impl Inputs {
-    pub fn new(graph: &Graph) -> Self {
-        let mut inputs = Self { feeds: Vec::new(), late_start: 0, size: HEADER.end.next_multiple_of(ALIGNMENT) };
+    /// For up to `capacity` tokens. All sizes of window share one layout.
+    pub fn new(graph: &Graph, capacity: usize) -> Self {
+        let start = HEADER.end.next_multiple_of(ALIGNMENT);
+        let chunk_header = start..start + if capacity > MAX_WINDOW { 8 + capacity * size_of::<Token>() } else { 0 };
+        let size = chunk_header.end.next_multiple_of(ALIGNMENT);
+        let mut inputs = Self { feeds: Vec::new(), chunk_header, size };
         for late in [false, true] {
-            inputs.late_start = inputs.size;
             for op in &graph.ops {
                 if let Op::Feed(feed) = op
                     && is_late(feed) == late
                 {
                     let start = inputs.size;
-                    inputs.size += (MAX_WINDOW * feed.out.width * 4).next_multiple_of(ALIGNMENT);
+                    inputs.size += (capacity.max(MAX_WINDOW) * feed.out.width * 4).next_multiple_of(ALIGNMENT);
                     inputs.feeds.push((feed.clone(), start..inputs.size));
                 }
             }
@@ -77,51 +86,88 @@ impl Inputs {
         inputs
     }
 
+    pub fn buffer(&self, gpu: &Gpu) -> Result<wgpu::Buffer> {
+        use wgpu::BufferUsages as Usage;
+        gpu.buffer("inputs", self.size, Usage::UNIFORM | Usage::STORAGE | Usage::COPY_DST)
+    }
+
     pub fn range(&self, value: Value) -> Option<Range<usize>> {
         self.feeds.iter().find(|(feed, _)| feed.out == value).map(|(_, range)| range.clone())
     }
 
-    /// The buffer up to `late_start`.
-    pub fn early(&self, window: &Window, serial: u32) -> Vec<f32> {
-        let mut words = vec![0.0; self.late_start / 4];
-        words[..size_of::<Header>() / 4].copy_from_slice(bytemuck::cast_slice(&[header(window, serial)]));
-        let mut input = &window.input[..];
-        for (index, token) in window.tokens.iter().enumerate() {
-            for (feed, range) in self.feeds.iter().filter(|(feed, _)| !is_late(feed)) {
-                let out = &mut words[range.start / 4 + index * feed.out.width..][..feed.out.width];
-                match feed.source {
-                    Source::Caller => out.copy_from_slice(input.split_off(..out.len()).expect("a row per token")),
-                    _ => feed.fill(token.position, &[], out),
-                }
-            }
+    /// Writes all that does not depend on token ids.
+    pub fn write_early(&self, queue: &wgpu::Queue, buffer: &wgpu::Buffer, window: &Window, serial: u32) {
+        let is_chunk = window.tokens.len() > MAX_WINDOW;
+        let own = tokens(&window.tokens[if is_chunk { window.tokens.len() - 1 } else { 0 }..]);
+        let mut header = Header { count: own.len() as u32, serial, ..Header::zeroed() };
+        header.tokens[..own.len()].copy_from_slice(&own);
+        let mut pieces = vec![(0, bytemuck::cast_slice(&[header]).to_vec())];
+        if is_chunk {
+            let chunk = [&[window.tokens.len() as u32, serial], bytemuck::cast_slice(&tokens(&window.tokens))].concat();
+            pieces.push((self.chunk_header.start, bytemuck::cast_vec(chunk)));
         }
-        words
+
+        let (input_width, mut column) = (window.input.len() / window.tokens.len(), 0);
+        for (feed, range) in self.feeds.iter().filter(|(feed, _)| !is_late(feed)) {
+            let is_callers = matches!(feed.source, Source::Caller);
+            let rows = rows(feed, window.tokens.len(), |index, out| match is_callers {
+                true => out.copy_from_slice(&window.input[index * input_width + column..][..out.len()]),
+                false => feed.fill(window.tokens[index].position, &[], out),
+            });
+            pieces.push((range.start, rows));
+            column += if is_callers { feed.out.width } else { 0 };
+        }
+        write(queue, buffer, pieces);
     }
 
-    /// The rest of the buffer, given each token's sequence up to and including it.
-    pub fn late<'a>(&self, histories: impl Iterator<Item = &'a [u32]>) -> Vec<f32> {
-        let mut words = vec![0.0; (self.size - self.late_start) / 4];
-        for (index, ids) in histories.enumerate() {
-            for (feed, range) in self.feeds.iter().filter(|(feed, _)| is_late(feed)) {
-                let start = (range.start - self.late_start) / 4 + index * feed.out.width;
-                feed.fill(ids.len() - 1, ids, &mut words[start..][..feed.out.width]);
-            }
-        }
-        words
+    /// Writes the rest, given each token's sequence up to and including it.
+    pub fn write_late(&self, queue: &wgpu::Queue, buffer: &wgpu::Buffer, histories: &[&[u32]]) {
+        let fill = |feed: &Feed| {
+            rows(feed, histories.len(), |index, out| feed.fill(histories[index].len() - 1, histories[index], out))
+        };
+        let late = self.feeds.iter().filter(|(feed, _)| is_late(feed));
+        write(queue, buffer, late.map(|(feed, range)| (range.start, fill(feed))).collect());
     }
 }
 
-fn header(window: &Window, serial: u32) -> Header {
-    let mut header = Header { count: window.tokens.len() as u32, serial, ..Header::zeroed() };
-    let mut first = 0;
-    for run in window.tokens.chunk_by(|a, b| a.sequence == b.sequence) {
-        for (slot, token) in header.tokens[first..].iter_mut().zip(run) {
+/// A feed for each token. A chunk's are worth all cores, and a window's are not.
+fn rows(feed: &Feed, tokens: usize, fill: impl Fn(usize, &mut [f32]) + Sync) -> Vec<f32> {
+    let mut rows = vec![0.0; tokens * feed.out.width];
+    let parts = rows.par_chunks_mut(feed.out.width).enumerate().with_min_len(4 * MAX_WINDOW);
+    parts.for_each(|(index, out)| fill(index, out));
+    rows
+}
+
+/// Writes pieces, each with its offset, in order. Those that lie close go together, since every write has a cost.
+fn write(queue: &wgpu::Queue, buffer: &wgpu::Buffer, mut pieces: Vec<(usize, Vec<f32>)>) {
+    const CLOSE: usize = 1 << 14;
+    pieces.dedup_by(|(offset, words), (start, joined)| {
+        let at = (*offset - *start) / 4;
+        let joins = at + words.len() <= CLOSE;
+        if joins {
+            joined.resize(at, 0.0);
+            joined.append(words);
+        }
+        joins
+    });
+    for (offset, words) in pieces {
+        queue.write_buffer(buffer, offset as u64, bytemuck::cast_slice(&words));
+    }
+}
+
+fn tokens(window: &[executor::Token]) -> Vec<Token> {
+    let mut tokens = Vec::with_capacity(window.len());
+    for run in window.chunk_by(|a, b| a.sequence == b.sequence) {
+        let first = tokens.len();
+        tokens.extend(run.iter().map(|token| {
             let sampling = token.sampling;
             let (id, source) = match token.id {
                 Id::Known(id) => (id, KNOWN),
+                // Only a chunk's last token has such an index, and its sample lies first.
+                Id::Sampled(MAX_WINDOW..) => (0, 0),
                 Id::Sampled(index) => (0, index as u32),
             };
-            *slot = Token {
+            Token {
                 id,
                 source,
                 sequence: token.sequence as u32,
@@ -134,9 +180,8 @@ fn header(window: &Window, serial: u32) -> Header {
                 random_keys: sampling.keys(token.position),
                 first: first as u32,
                 end: (first + run.len()) as u32,
-            };
-        }
-        first += run.len();
+            }
+        }));
     }
-    header
+    tokens
 }

@@ -9,6 +9,7 @@ mod executor;
 mod inputs;
 mod launch;
 mod memory;
+mod pace;
 mod plan;
 mod profile;
 mod program;

@@ -1,5 +1,7 @@
 //! A graph lowered to kernel launches over named resources, as plain data.
 
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
 use std::ops::Range;
 
 use super::tiles::{Class, Site};
@@ -15,6 +17,31 @@ pub struct Target {
     /// A lower bound on the subgroup size: 4, 8, 16 or 32.
     pub subgroup: usize,
     pub binding_limit: usize,
+    pub matrices: MatrixUnit,
+}
+
+/// How a device multiplies fragments of matrices; see `wgsl/prompt/fragments.wgsl`.
+#[derive(Clone, Copy, Debug, PartialEq, serde::Serialize)]
+pub struct MatrixUnit {
+    /// Whether they are cooperative matrices.
+    pub native: bool,
+    pub side: usize,
+    /// The threads that hold one.
+    pub team: usize,
+    /// Whether they load only from arrays of scalars.
+    pub scalars: bool,
+}
+
+impl MatrixUnit {
+    /// Plain arithmetic, which any device can do.
+    pub const EMULATED: Self = Self { native: false, side: 8, team: 16, scalars: false };
+    pub const METAL: Self = Self { native: true, side: 8, team: 32, scalars: true };
+    /// Its tiles need 48 KiB of workgroup memory.
+    pub const LARGE: Self = Self { native: true, side: 16, team: 32, scalars: false };
+
+    pub fn is_large(self) -> bool {
+        self.side == Self::LARGE.side
+    }
 }
 
 pub struct Plan {
@@ -32,6 +59,8 @@ pub struct Launch {
     pub kernel: &'static str,
     pub parameters: serde_json::Value,
     pub bindings: Bindings,
+    /// The index of the op that it belongs to.
+    pub op: usize,
     pub phase: Phase,
     pub work: Box<dyn Fn(Extent) -> Work + Send + Sync>,
     /// The product that it computes, or that it could be fused into.
@@ -135,19 +164,23 @@ impl Plan {
         }
         lives[self.output].1 = usize::MAX;
 
+        // The largest first, so that a buffer's first tenant sets its size.
         let mut order: Vec<_> = (0..lives.len()).collect();
-        order.sort_by_key(|&id| lives[id].0);
+        order.sort_by_key(|&id| Reverse(self.scratch[id]));
         let mut homes = vec![0; lives.len()];
-        // Each buffer's size, and the last launch that needs its contents.
-        let mut buffers: Vec<(usize, usize)> = Vec::new();
+        // Each buffer's size, and its tenants' last launches by their first.
+        let mut buffers: Vec<(usize, BTreeMap<usize, usize>)> = Vec::new();
         for id in order {
-            let (size, (first, last)) = (self.scratch[id], lives[id]);
-            let free = (0..buffers.len()).filter(|&buffer| buffers[buffer].1 < first);
-            homes[id] = free.min_by_key(|&buffer| buffers[buffer].0.abs_diff(size)).unwrap_or_else(|| {
-                buffers.push((0, 0));
+            let (first, last) = lives[id];
+            let is_free =
+                |tenants: &BTreeMap<_, _>| tenants.range(..=last).next_back().is_none_or(|(_, &end)| end < first);
+            homes[id] = buffers.iter().rposition(|(_, tenants)| is_free(tenants)).unwrap_or_else(|| {
+                buffers.push((self.scratch[id], BTreeMap::new()));
                 buffers.len() - 1
             });
-            buffers[homes[id]] = (buffers[homes[id]].0.max(size), last);
+            if first <= last {
+                buffers[homes[id]].1.insert(first, last);
+            }
         }
         (homes, buffers.into_iter().map(|(size, _)| size).collect())
     }

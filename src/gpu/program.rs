@@ -8,20 +8,29 @@ use std::sync::Arc;
 use rayon::prelude::*;
 
 use super::Gpu;
+use super::inputs::Inputs;
 use super::launch;
+use super::launch::prompt::{self, Shape};
 use super::memory::{Buffers, PADDING, Readback, check_guard, poison};
 use super::plan::{Extent, Launch, Plan, Resource, Work};
 use super::shader::{Library, Pipeline};
 use super::tiles::Tiles;
 use crate::Result;
-use crate::executor::Want;
+use crate::executor::{MAX_WINDOW, Want};
 use crate::graph::Graph;
+
+/// What a chunk's scratch may take, leaving a little of 1 GiB for its inputs and the windows' programs.
+const CHUNK_SCRATCH: usize = 896 << 20;
+/// The key of the one program for chunks, which gives way to a larger one when that is needed.
+const CHUNKS: usize = usize::MAX;
 
 /// A folder of shaders and a choice of tiles, with the programs made from them so far for one executor.
 pub struct Kernels {
     tiles: Tiles,
     pub(super) pipelines: Pipelines,
     programs: HashMap<usize, Program>,
+    /// Whether the scratch of each shape of chunk is within bounds.
+    affordable: HashMap<Shape, bool>,
 }
 
 pub struct Pipelines {
@@ -59,6 +68,14 @@ pub struct Program {
     scratch: Vec<wgpu::Buffer>,
     /// Each scratch resource's index in `scratch`.
     homes: Vec<usize>,
+    pub chunk: Option<Chunk>,
+}
+
+/// What only a chunk's program has.
+pub struct Chunk {
+    shape: Shape,
+    pub inputs: Inputs,
+    pub buffer: wgpu::Buffer,
 }
 
 /// One window's use of a program.
@@ -70,14 +87,29 @@ pub struct Run {
 
 /// Windows share the program of the next power of two, so that few need compiling.
 pub fn capacity(tokens: usize) -> usize {
-    tokens.next_power_of_two()
+    if tokens > MAX_WINDOW { CHUNKS } else { tokens.next_power_of_two() }
+}
+
+impl Run {
+    pub fn is_chunk(&self) -> bool {
+        self.extent.tokens > MAX_WINDOW
+    }
+
+    fn shape(&self, graph: &Graph) -> Shape {
+        Shape::of(graph, self.extent, self.want == Want::Values)
+    }
 }
 
 impl Kernels {
     /// With the templates in `shaders`, or else the built-in ones.
     pub fn new(shaders: Option<PathBuf>, tiles: Tiles) -> Self {
         let library = shaders.map_or_else(Library::built_in, Library::folder);
-        Self { tiles, pipelines: Pipelines { library, by_variant: HashMap::new() }, programs: HashMap::new() }
+        Self {
+            tiles,
+            pipelines: Pipelines { library, by_variant: HashMap::new() },
+            programs: HashMap::new(),
+            affordable: HashMap::new(),
+        }
     }
 
     pub fn tiles(&self) -> &Tiles {
@@ -91,11 +123,43 @@ impl Kernels {
     }
 
     pub(super) fn scratch_bytes(&self) -> u64 {
-        self.programs.values().flat_map(|program| &program.scratch).map(wgpu::Buffer::size).sum()
+        let buffers = self
+            .programs
+            .values()
+            .flat_map(|program| program.scratch.iter().chain(program.chunk.iter().map(|chunk| &chunk.buffer)));
+        buffers.map(wgpu::Buffer::size).sum()
     }
 
     pub(super) fn program(&self, tokens: usize) -> Option<&Program> {
         self.programs.get(&capacity(tokens))
+    }
+
+    /// Whether the scratch for such a chunk is within bounds.
+    pub(super) fn can_afford(&mut self, gpu: &Gpu, graph: &Graph, run: Run) -> bool {
+        let shape = run.shape(graph);
+        *self.affordable.entry(shape).or_insert_with(|| {
+            prompt::plan(graph, gpu.target, &self.tiles, shape).is_ok_and(|plan| {
+                let (_, sizes) = plan.pack_scratch();
+                sizes.iter().sum::<usize>() <= CHUNK_SCRATCH
+                    && sizes.iter().all(|size| size + PADDING <= gpu.target.binding_limit)
+            })
+        })
+    }
+
+    /// Makes sure that the program for chunks can take this one.
+    fn prepare_chunk(&mut self, gpu: &Gpu, graph: &Graph, run: Run, guarded: bool) -> Result<()> {
+        let shape = run.shape(graph);
+        let present = self.programs.get(&CHUNKS).and_then(|program| program.chunk.as_ref()).map(|chunk| chunk.shape);
+        let has_head = |present: Shape| run.want == Want::Nothing || present.all_outputs == shape.all_outputs;
+        if present.is_some_and(|present| present.capacity >= shape.capacity && has_head(present)) {
+            return Ok(());
+        }
+        self.programs.remove(&CHUNKS);
+        let inputs = Inputs::new(graph, shape.capacity);
+        let chunk = Chunk { shape, buffer: inputs.buffer(gpu)?, inputs };
+        self.install(gpu, prompt::plan(graph, gpu.target, &self.tiles, shape)?, CHUNKS, guarded)?;
+        self.programs.get_mut(&CHUNKS).expect("it was just made").chunk = Some(chunk);
+        Ok(())
     }
 
     /// Returns the program for a run, with every launch that it needs compiled and bound.
@@ -108,7 +172,9 @@ impl Kernels {
         guarded: bool,
     ) -> Result<&Program> {
         let capacity = capacity(run.extent.tokens);
-        if !self.programs.contains_key(&capacity) {
+        if capacity == CHUNKS {
+            self.prepare_chunk(gpu, graph, run, guarded)?;
+        } else if !self.programs.contains_key(&capacity) {
             self.install(gpu, launch::plan(graph, gpu.target, &self.tiles, capacity)?, capacity, guarded)?;
         }
         let program = self.programs.get_mut(&capacity).expect("it was just made");
@@ -129,7 +195,7 @@ impl Kernels {
             let group = pipeline.bind(gpu, |name| {
                 match &program.plan.launches[index].bindings.iter().find(|(bound, _)| bound == name)?.1 {
                     &Resource::Scratch(id) => Some(program.scratch[program.homes[id]].as_entire_buffer_binding()),
-                    other => buffers.find(other),
+                    other => buffers.find(other, program.chunk.as_ref().map_or(&buffers.inputs, |chunk| &chunk.buffer)),
                 }
             })?;
             program.bound[index] = Some((pipeline, group));
@@ -147,6 +213,7 @@ impl Kernels {
             variants: plan.launches.iter().map(Launch::variant).collect(),
             scratch: sizes.iter().map(|size| gpu.storage("scratch", size + PADDING)).collect::<Result<_>>()?,
             homes,
+            chunk: None,
             plan,
         };
         self.programs.insert(capacity, program);

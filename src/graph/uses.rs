@@ -44,10 +44,30 @@ impl Op {
 
     /// The bytes of matrices that one token reads.
     pub fn weight_bytes_per_token(&self) -> usize {
-        let whole = |matrix: &Matrix| matrix.rows * matrix.row_bytes();
+        self.rows_read(Matrix::row_bytes)
+    }
+
+    /// Roughly the arithmetic of a token that has `depth` before it.
+    pub fn multiply_adds(&self, depth: usize) -> usize {
         match self {
-            Self::Feed(Feed { source: Source::Ngram(ngram), .. }) => ngram.heads.len() * ngram.table.row_bytes(),
-            Self::Embed(op) => op.table.row_bytes(),
+            Self::Attention(op) => match &op.reach {
+                Reach::All => 2 * op.q.width * depth,
+                Reach::Sliding(size) => 2 * op.q.width * depth.min(*size),
+                Reach::Selected(indexer) => {
+                    2 * op.q.width * depth.min(indexer.block * indexer.blocks) + indexer.q.width * depth / indexer.block
+                }
+            },
+            Self::Delta(op) => 4 * op.v.width * op.head_size,
+            _ => self.rows_read(Matrix::columns),
+        }
+    }
+
+    /// Sums `per_row` over the rows of matrices that one token reads.
+    fn rows_read(&self, per_row: fn(&Matrix) -> usize) -> usize {
+        let whole = |matrix: &Matrix| matrix.rows * per_row(matrix);
+        match self {
+            Self::Feed(Feed { source: Source::Ngram(ngram), .. }) => ngram.heads.len() * per_row(&ngram.table),
+            Self::Embed(op) => per_row(&op.table),
             Self::Project(op) => (op.parts.iter())
                 .map(|part| whole(&part.matrix) + if let Finish::SwiGlu { up } = &part.finish { whole(up) } else { 0 })
                 .sum(),

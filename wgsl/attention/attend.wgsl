@@ -1,5 +1,6 @@
 // Attention for `together` heads that share a key head (x), one split (y) and one token (z), with an online softmax.
 // It first caches the window's keys and values that it will read; other workgroups may write the same bits.
+#from "attention/cells.wgsl" import cells
 #from "attention/heads.wgsl" import pieces, rotated
 #from "lib/reduce.wgsl" import across_workgroup, team_sum
 #include "lib/math.wgsl"
@@ -38,11 +39,7 @@ var<workgroup> chunk_values: array<u32, CHUNK>;
 {{ rotated("query", "q", size, q_norm, "angles", rope) }}
 {{ rotated("key", "k", size, k_norm, "angles", rope) }}
 
-// Where a position's first piece lies in `keys` (x) and `values` (y). A sliding layer has one page, a ring.
-fn cell(sequence: u32, key_head: u32, position: u32) -> vec2<u32> {
-    let page = {{"sequence" if reach.kind == "sliding" else "pages[position / PAGE * MAX_SEQUENCES + sequence]"}};
-    return (page * KEY_HEADS + key_head) * PIECES * PAGE + position % PAGE * vec2(1, PIECES);
-}
+{{ cells("cell", page, "sequence" if reach.kind == "sliding" else none) }}
 
 // Caches a piece of a key, or of a value, of a token up to `token`.
 fn cache_window(thread: u32, token: u32, key_head: u32, split: u32, of_key: bool) {

@@ -20,7 +20,10 @@ var<workgroup> mean: array<vec4<f32>, QUADS>;
 fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) thread: u32) {
     let token = window.tokens[id.x];
     let ring = token.sequence * RING;
+// A chunk would go round the ring while it is read, and fills it afterwards.
+#if chunk is undefined
     if thread < QUADS { recent[(ring + token.position % RING) * QUADS + thread] = k[id.x * QUADS + thread]; }
+#endif
     if (token.position + 1) % BLOCK != 0 { return; }
 
     if thread < QUADS {

@@ -1,5 +1,6 @@
 // The gated delta net for one value head (x) of one sequence, token after token, with the state in registers.
 // `lanes` threads share a row of the state.
+#from "delta/convolution.wgsl" import convolved, projections
 #from "lib/layout.wgsl" import place
 #from "lib/reduce.wgsl" import across_workgroup, team_sum
 #include "lib/math.wgsl"
@@ -16,9 +17,6 @@ const CHANNELS = (2 * KEY_HEADS + HEADS) * QUADS; // in fours
 const RING = {{ring}}u;
 #set held = size // 4 // lanes
 
-var<storage, read> q: array<vec4<f32>>; // [tokens][KEY_HEADS][QUADS]
-var<storage, read> k: array<vec4<f32>>; // [tokens][KEY_HEADS][QUADS]
-var<storage, read> v: array<vec4<f32>>; // [tokens][HEADS][QUADS]
 var<storage, read> z: array<f32>; // [tokens][HEADS][SIZE]
 var<storage, read> beta: array<f32>; // [tokens][HEADS]
 var<storage, read> alpha: array<f32>; // [tokens][HEADS]
@@ -34,13 +32,7 @@ var<workgroup> rates: vec2<f32>; // of decay and of learning
 
 {{ across_workgroup(lanes * size, "f32") }}
 
-fn projected(token: u32, channel: u32) -> vec4<f32> {
-    const KEYS = KEY_HEADS * QUADS;
-    if channel < KEYS { return q[token * KEYS + channel]; }
-    if channel < 2 * KEYS { return k[token * KEYS + channel - KEYS]; }
-    return v[token * HEADS * QUADS + channel - 2 * KEYS];
-}
-
+{{ projections() }}
 @compute @workgroup_size(THREADS)
 fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) thread: u32) {
     let start = window.tokens[id.y];
@@ -85,11 +77,8 @@ fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) t
 #endfor
             input{{taps - 1}} = projected(token, channel);
             history[(ring + position % RING) * CHANNELS + channel] = input{{taps - 1}};
-            var sum = vec4(0.0);
-#for tap in range(taps)
-            sum = fma(vec4({% for c in range(4) %}taps{{(c * taps + tap) // 4}}[{{(c * taps + tap) % 4}}], {% endfor %}), input{{tap}}, sum);
-#endfor
-            mixed[thread] = vec4(silu(sum.x), silu(sum.y), silu(sum.z), silu(sum.w));
+{{ convolved(taps, 0) }}
+            mixed[thread] = convolved;
         }
         workgroupBarrier();
 

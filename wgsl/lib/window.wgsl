@@ -18,10 +18,16 @@ struct Token {
     end: u32,
 }
 
+#if chunk is defined
+struct Chunk { count: u32, serial: u32, tokens: array<Token> }
+
+var<storage, read> window: Chunk;
+#else
 // Kernels are built for `tokens` tokens, of which the first `count` are real.
 struct Window { tokens: array<Token, MAX_WINDOW>, count: u32, serial: u32 }
 
 var<uniform> window: Window;
+#endif
 
 // A sample is NOT_FINITE if its logits were. `serial` shows the host that the window ran.
 struct Results { samples: array<u32, MAX_WINDOW>, serial: u32 }

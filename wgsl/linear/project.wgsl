@@ -3,6 +3,7 @@
 #from "lib/layout.wgsl" import place
 #from "lib/stream.wgsl" import residual
 #from "linear/dot.wgsl" import dot, steps, totals
+#from "linear/finish.wgsl" import finished
 #from "linear/input.wgsl" import input
 #from "quant/weights.wgsl" import declare
 #include "lib/math.wgsl"
@@ -31,6 +32,10 @@ var<storage, read_write> {{J}}_out: array<f32>; // [tokens][rows]
   #if job.finish == "mix"
 var<storage, read> {{J}}_normed: array<f32>; // [tokens][streams][rows], interleaved
 var<storage, read> {{J}}_scales: array<f32>; // [tokens][streams]
+
+fn {{J}}_normed_at(token: u32, stream: u32, row: u32) -> f32 {
+    return {{J}}_normed[{{ place(job.normed, "token", "stream * " ~ job.rows ~ " + row") }}] * {{J}}_scales[token * {{matrices}} + stream];
+}
   #endif
 
 {{ dot(J ~ "_dot", "sums", tile, job.matrices, "x", x.width, x.streams, tile.group) }}
@@ -59,20 +64,7 @@ fn {{J}}_finish(row: u32, item: u32, inputs: vec4<f32>) {
   #if job.finish == "residual"
     {{J}}_add(token, item / ROWS % {{copies}}, row, inputs.xyz, y0);
   #else
-    #if job.finish == "scale"
-    let result = y0 * {{job.factor}};
-    #elif job.finish == "silu"
-    let result = silu(y0 * {{job.factor}});
-    #elif job.finish == "swiglu"
-    let result = silu(y0) * y1;
-    #else
-    var sum = 0.0;
-      #for m in range(matrices)
-    let normed{{m}} = {{J}}_normed[{{ place(job.normed, "token", m * job.rows ~ " + row") }}];
-    sum = fma(normed{{m}} * {{J}}_scales[token * {{matrices}} + {{m}}], sigmoid(y{{m}}), sum);
-      #endfor
-    let result = sum * {{1 / matrices}};
-    #endif
+{{ finished(job) }}
     {{J}}_out[{{ place(job.out, "token", "row") }}] = result;
   #endif
 }

@@ -5,6 +5,7 @@
 #from "moe/bodies.wgsl" import grouped
 #from "quant/weights.wgsl" import declare
 #include "lib/math.wgsl"
+#include "moe/activation.wgsl"
 #include "moe/group.wgsl"
 
 #set threads = tile.teams * tile.lanes * x.streams
@@ -33,15 +34,6 @@ var<workgroup> own_x: array<vec4<f32>, {{x.width // 4}}>;
 #if shared
   #include "moe/shared.wgsl"
 #endif
-
-fn activate(gate: f32, up: f32) -> f32 {
-#if clamped
-    let g = limit(gate, LOWEST, 7.0);
-    return g * sigmoid(1.702 * g) * (limit(up, -7.0, 7.0) + 1.0);
-#else
-    return silu(gate) * up;
-#endif
-}
 
 @compute @workgroup_size(THREADS)
 fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) thread: u32) {

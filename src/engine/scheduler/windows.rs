@@ -58,7 +58,7 @@ impl Scheduler<'_> {
         self.running[index..].rotate_left(1);
         let index = self.running.len() - 1;
         let (sequence, job) = &mut self.running[index];
-        let ((length, want), position) = (job.prompt_window(), job.fed);
+        let ((length, want), position) = (job.prompt_window(&mut *self.executor), job.fed);
         let tokens = job.feed(*sequence, known(&job.ids[position..][..length])).collect();
         let share = Share { sequence: *sequence, tokens: 0..length, position, drafts: Vec::new(), fallback: None };
         let is_checkpoint = job.checkpoints.pop_if(|length| *length == job.fed).is_some();

@@ -3,7 +3,7 @@ use serde_json::{Value as Json, json};
 use super::{PAGE, Planner, bindings};
 use crate::Result;
 use crate::executor::MAX_WINDOW;
-use crate::gpu::plan::{Extent, Per, Resource, Work};
+use crate::gpu::plan::{Bindings, Extent, Per, Resource, Work};
 use crate::gpu::tiles::Class;
 use crate::graph::{Attention, HeadNorm, Pairing, Reach};
 
@@ -18,11 +18,18 @@ pub fn rope(op: &Attention) -> Json {
     json!({ "dimensions": op.angles.width / 2, "adjacent": op.pairing == Pairing::Adjacent })
 }
 
+/// A layer's keys and values, as `wgsl/attention/cells.wgsl` lays them out.
+pub struct Cache {
+    pub keys: Resource,
+    pub values: Resource,
+    /// Positions in a page.
+    pub page: usize,
+}
+
 impl Planner<'_> {
-    pub(super) fn attention(&mut self, op: &Attention) -> Result<()> {
-        let size = op.head_size;
-        let (heads, key_heads) = (op.q.width / size, op.k.width / size);
-        let (reach, most_entries, selection) = match &op.reach {
+    /// What `wgsl/attention/reach.wgsl` needs, the most entries that a token sees, and any selection.
+    pub(super) fn reach(&mut self, op: &Attention) -> Result<(Json, usize, Option<Resource>)> {
+        Ok(match &op.reach {
             Reach::All => (json!({ "kind": "all" }), usize::MAX, None),
             Reach::Sliding(size) => (json!({ "kind": "sliding", "size": size }), *size, None),
             Reach::Selected(indexer) => (
@@ -30,12 +37,36 @@ impl Planner<'_> {
                 (indexer.blocks + 1) * indexer.block - 1,
                 Some(self.select(op, indexer)?),
             ),
-        };
+        })
+    }
+
+    pub(super) fn cache(&self, op: &Attention) -> Cache {
         // A ring must keep what the window's first token sees while its last is written.
         let (page, per) = match op.reach {
             Reach::Sliding(size) => (size + MAX_WINDOW, Per::Sequence),
             _ => (PAGE, Per::Page),
         };
+        let keys = self.state("keys", 2 * page * op.k.width, per);
+        Cache { keys, values: self.state("values", 2 * page * op.v.width, per), page }
+    }
+
+    /// The heads as they were projected, and what norms and rotates them.
+    pub(super) fn projections(&self, op: &Attention) -> Result<Bindings> {
+        Ok(bindings![
+            "q" => self.read(op.q)?,
+            "k" => self.read(op.k)?,
+            "v" => self.read(op.v)?,
+            "angles" => self.read(op.angles)?,
+            "query_gain" => op.q_norm.as_ref().map(|norm| Resource::from(&norm.gain)),
+            "key_gain" => op.k_norm.as_ref().map(|norm| Resource::from(&norm.gain)),
+        ])
+    }
+
+    pub(super) fn attention(&mut self, op: &Attention) -> Result<()> {
+        let size = op.head_size;
+        let (heads, key_heads) = (op.q.width / size, op.k.width / size);
+        let (reach, most_entries, selection) = self.reach(op)?;
+        let Cache { keys, values, page } = self.cache(op);
         // Workgroups that fill the device, the splits that keep it busy at depth, and the heads whose sums fit registers.
         let (to_fill, most_splits, most_together) = match self.target.class {
             Class::Apple => (64, 16, 4),
@@ -60,16 +91,8 @@ impl Planner<'_> {
         });
 
         let mut bindings = shared.clone();
-        bindings.extend(bindings![
-            "q" => self.read(op.q)?,
-            "k" => self.read(op.k)?,
-            "v" => self.read(op.v)?,
-            "angles" => self.read(op.angles)?,
-            "query_gain" => op.q_norm.as_ref().map(|norm| Resource::from(&norm.gain)),
-            "key_gain" => op.k_norm.as_ref().map(|norm| Resource::from(&norm.gain)),
-            "keys" => self.state("keys", 2 * page * op.k.width, per),
-            "values" => self.state("values", 2 * page * op.v.width, per),
-        ]);
+        bindings.extend(self.projections(op)?);
+        bindings.extend(bindings!["keys" => keys, "values" => values]);
         // Heads go apart while that fills the device better, and together once the cache's bytes matter more.
         // Each head's arithmetic is the same either way.
         let most = (1..=most_together).rfind(|&count| (heads / key_heads).is_multiple_of(count)).unwrap_or(1);

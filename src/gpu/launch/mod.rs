@@ -7,12 +7,14 @@ mod indexer;
 mod moe;
 mod ngram;
 mod project;
+pub mod prompt;
 mod route;
 mod sample;
 mod tensors;
 mod values;
 
 use std::collections::{HashMap, HashSet};
+use std::ops::Range;
 
 use serde_json::Value as Json;
 
@@ -22,8 +24,10 @@ pub use route::{Residency, Routing};
 use super::inputs::{HEADER, Inputs, is_late};
 use super::plan::{Bindings, Extent, Launch, Per, Phase, Plan, Resource, State, Target, Work};
 use super::tiles::{Site, Tile, Tiles};
+use crate::executor::MAX_WINDOW;
 use crate::graph::{Graph, Op, Value};
 use crate::{Error, Result};
+use prompt::Packed;
 use values::Stored;
 
 /// Positions in a page of the KV cache.
@@ -43,8 +47,10 @@ pub struct Planner<'a> {
     graph: &'a Graph,
     target: Target,
     tiles: &'a Tiles,
-    /// The most tokens in a window.
+    /// The most tokens in a window. Above [`MAX_WINDOW`], the plan is a chunk's.
     capacity: usize,
+    inputs: Inputs,
+    pause: Option<usize>,
     op: usize,
     phase: Phase,
     launches: Vec<Launch>,
@@ -53,33 +59,17 @@ pub struct Planner<'a> {
     plain: HashMap<Value, Resource>,
     /// Values as matrix products read them.
     operands: HashMap<Value, Stored>,
+    /// The same in a chunk.
+    packed: HashMap<Value, Packed>,
     multiplied: HashSet<Value>,
 }
 
 pub fn plan(graph: &Graph, target: Target, tiles: &Tiles, capacity: usize) -> Result<Plan> {
-    let inputs = Inputs::new(graph);
     let mut planner = Planner::new(graph, target, tiles, capacity);
-    let mut pause = None;
-    for (index, op) in graph.ops.iter().enumerate() {
-        planner.op = index;
-        planner.phase = if index < graph.head { Phase::Body } else { Phase::Head };
-        match op {
-            Op::Feed(feed) => {
-                planner.plain.extend(inputs.range(feed.out).map(|range| (feed.out, Resource::Input(range))));
-                pause = pause.or(is_late(feed).then_some(planner.launches.len()));
-            }
-            Op::Embed(op) => planner.embed(op),
-            Op::Norm(op) => planner.norm(op)?,
-            Op::Project(op) => planner.project(op)?,
-            Op::Attention(op) => planner.attention(op)?,
-            Op::Delta(op) => planner.delta(op)?,
-            Op::Moe(op) => planner.moe(op)?,
-            Op::NgramMix(op) => planner.ngram_mix(op)?,
-        }
-    }
-    let Resource::Scratch(output) = planner.read(graph.output)? else { return Err(unreadable(graph.output)) };
+    planner.lower(0..graph.ops.len())?;
+    let output = planner.output()?;
     planner.sample(output, graph.output.width);
-    Ok(Plan { pause, ..planner.finish(output) })
+    Ok(planner.finish(output))
 }
 
 impl<'a> Planner<'a> {
@@ -89,23 +79,69 @@ impl<'a> Planner<'a> {
             target,
             tiles,
             capacity,
+            inputs: Inputs::new(graph, capacity),
+            pause: None,
             op: 0,
             phase: Phase::Body,
             launches: Vec::new(),
             scratch: Vec::new(),
             plain: HashMap::new(),
             operands: HashMap::new(),
+            packed: HashMap::new(),
             multiplied: values::multiplied(graph),
         }
     }
 
     pub fn finish(self, output: usize) -> Plan {
-        Plan { launches: self.launches, scratch: self.scratch, output, pause: None }
+        Plan { launches: self.launches, scratch: self.scratch, output, pause: self.pause }
+    }
+
+    fn lower(&mut self, ops: Range<usize>) -> Result<()> {
+        let (graph, chunk) = (self.graph, self.is_chunk());
+        for index in ops {
+            self.op = index;
+            self.phase = if index < graph.head { Phase::Body } else { Phase::Head };
+            match &graph.ops[index] {
+                Op::Feed(feed) => {
+                    self.plain.extend(self.inputs.range(feed.out).map(|range| (feed.out, Resource::Input(range))));
+                    self.pause = self.pause.or(is_late(feed).then_some(self.launches.len()));
+                }
+                Op::Embed(op) => self.embed(op),
+                Op::Norm(op) if chunk => self.chunk_norm(op)?,
+                Op::Norm(op) => self.norm(op)?,
+                Op::Project(op) if chunk => self.chunk_project(op)?,
+                Op::Project(op) => self.project(op)?,
+                Op::Attention(op) if chunk => self.chunk_attention(op)?,
+                Op::Attention(op) => self.attention(op)?,
+                Op::Delta(op) if chunk => self.chunk_delta(op)?,
+                Op::Delta(op) => self.delta(op)?,
+                Op::Moe(op) if chunk => self.chunk_moe(op)?,
+                Op::Moe(op) => self.moe(op)?,
+                Op::NgramMix(op) => self.ngram_mix(op)?,
+            }
+        }
+        Ok(())
+    }
+
+    fn is_chunk(&self) -> bool {
+        self.capacity > MAX_WINDOW
+    }
+
+    /// The scratch that holds the graph's output.
+    fn output(&self) -> Result<usize> {
+        match self.read(self.graph.output)? {
+            Resource::Scratch(output) => Ok(output),
+            _ => Err(unreadable(self.graph.output)),
+        }
     }
 
     /// Room for `width` four-byte numbers per token.
     fn scratch(&mut self, width: usize) -> Resource {
-        self.scratch.push(4 * width * self.capacity);
+        self.scratch_bytes(4 * width * self.capacity)
+    }
+
+    fn scratch_bytes(&mut self, bytes: usize) -> Resource {
+        self.scratch.push(bytes);
         Resource::Scratch(self.scratch.len() - 1)
     }
 
@@ -117,7 +153,7 @@ impl<'a> Planner<'a> {
         self.tiles.get(self.target.class, site, self.capacity)
     }
 
-    /// Every kernel may use `subgroup`, and the buffers `window`, `pages` and `results`.
+    /// Every kernel may use `subgroup`, and the buffers `window`, `pages` and `results`. In a chunk, `chunk` is defined.
     fn launch(
         &mut self,
         name: &'static str,
@@ -127,10 +163,24 @@ impl<'a> Planner<'a> {
         work: impl Fn(Extent) -> Work + Send + Sync + 'static,
     ) -> &mut Launch {
         parameters["subgroup"] = self.target.subgroup.into();
+        let mut header = HEADER;
+        if self.is_chunk() {
+            parameters["chunk"] = true.into();
+            header = self.inputs.chunk_header.clone();
+        }
         bindings.extend(
-            bindings!["window" => Resource::Input(HEADER), "pages" => Resource::Pages, "results" => Resource::Results],
+            bindings!["window" => Resource::Input(header), "pages" => Resource::Pages, "results" => Resource::Results],
         );
-        let launch = Launch { name, kernel, parameters, bindings, phase: self.phase, work: Box::new(work), site: None };
+        let launch = Launch {
+            name,
+            kernel,
+            parameters,
+            bindings,
+            op: self.op,
+            phase: self.phase,
+            work: Box::new(work),
+            site: None,
+        };
         self.launches.push_mut(launch)
     }
 }

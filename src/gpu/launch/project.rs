@@ -1,5 +1,6 @@
 use serde_json::{Value as Json, json};
 
+use super::prompt::Packed;
 use super::tensors::Tensors;
 use super::values::{Stored, layout};
 use super::{Planner, bindings, per_token, unreadable};
@@ -78,13 +79,18 @@ impl Planner<'_> {
     }
 
     /// Describes what becomes of a part's product.
-    fn job(&mut self, name: &str, part: &Projection, bindings: &mut Bindings) -> Result<Json> {
+    pub(super) fn job(&mut self, name: &str, part: &Projection, bindings: &mut Bindings) -> Result<Json> {
         let mut job = json!({ "name": name, "rows": rows(part), "bias": part.bias.is_some() });
         bindings.extend(bindings![format!("{name}_bias") => part.bias.as_ref().map(Resource::from)]);
         let (finish, factor) = match &part.finish {
             Finish::Scale(factor) => ("scale", Some(factor)),
             Finish::Silu(factor) => ("silu", Some(factor)),
             Finish::SwiGlu { .. } => ("swiglu", None),
+            Finish::Mix { normed } if self.is_chunk() => {
+                let Packed { halves, scales } = self.packed(*normed)?;
+                bindings.extend(bindings![format!("{name}_normed") => halves, format!("{name}_scales") => scales]);
+                ("mix", None)
+            }
             Finish::Mix { normed } => {
                 let stored = self.measured(*normed, None)?;
                 let norm = stored.norm.ok_or_else(|| unreadable(*normed))?;
@@ -113,12 +119,12 @@ impl Planner<'_> {
 }
 
 /// The results that a part computes.
-fn rows(part: &Projection) -> usize {
+pub fn rows(part: &Projection) -> usize {
     if matches!(part.finish, Finish::Mix { .. }) { part.out.width } else { part.matrix.rows }
 }
 
 /// The matrices whose i-th rows together make the i-th result.
-fn matrices(part: &Projection) -> Vec<Matrix> {
+pub fn matrices(part: &Projection) -> Vec<Matrix> {
     let whole = &part.matrix;
     match &part.finish {
         Finish::SwiGlu { up } => vec![whole.clone(), up.clone()],

@@ -19,6 +19,10 @@ impl Planner<'_> {
             grid: [extent.tokens, 1, 1],
             bytes: 0,
         });
+        self.stamp();
+    }
+
+    pub(super) fn stamp(&mut self) {
         self.phase = Phase::Stamp;
         self.launch("stamp", "device/stamp.wgsl", json!({}), Vec::new(), |_| Work { grid: [1, 1, 1], bytes: 0 });
     }

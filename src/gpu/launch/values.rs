@@ -81,7 +81,7 @@ impl Planner<'_> {
     /// Makes room for an op's output, in the layout that its readers want.
     pub(super) fn write(&mut self, value: Value) -> (Json, Resource) {
         let resource = self.scratch(value.width);
-        let interleaved = self.multiplied.contains(&value);
+        let interleaved = !self.is_chunk() && self.multiplied.contains(&value);
         if interleaved {
             self.operands.insert(value, Stored { resource: resource.clone(), norm: None });
         } else {
@@ -95,7 +95,7 @@ impl Planner<'_> {
         let out = self.scratch(value.width);
         self.plain.insert(value, out.clone());
         let norm = self.graph.ops[self.op..].iter().find_map(|op| match op {
-            Op::Norm(norm) if norm.x == value => Some(norm),
+            Op::Norm(norm) if norm.x == value && !self.is_chunk() => Some(norm),
             _ => None,
         });
         let normed = norm.map(|norm| {

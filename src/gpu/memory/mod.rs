@@ -46,17 +46,16 @@ impl Buffers {
         guarded: bool,
         progress: &mut dyn FnMut(Progress),
     ) -> Result<Self> {
-        use wgpu::BufferUsages as Usage;
         Ok(Self {
             fixed: FixedBuffers::upload(gpu, plan, guarded, progress)?,
             states: States::new(gpu, plan, guarded)?,
-            inputs: gpu.buffer("inputs", inputs.size, Usage::UNIFORM | Usage::STORAGE | Usage::COPY_DST)?,
+            inputs: inputs.buffer(gpu)?,
             results: gpu.storage("results", size_of::<Results>())?,
         })
     }
 
-    /// Scratch belongs to programs.
-    pub fn find(&self, resource: &Resource) -> Option<wgpu::BufferBinding<'_>> {
+    /// Scratch belongs to programs, and a chunk's has its own `inputs`.
+    pub fn find<'a>(&'a self, resource: &Resource, inputs: &'a wgpu::Buffer) -> Option<wgpu::BufferBinding<'a>> {
         let buffer = match resource {
             Resource::Fixed(fixed) => self.fixed.find(fixed)?,
             Resource::State(state) => self.states.find(state)?,
@@ -65,7 +64,7 @@ impl Buffers {
             Resource::Scratch(_) => return None,
             Resource::Input(range) => {
                 let size = wgpu::BufferSize::new(range.len() as u64);
-                return Some(wgpu::BufferBinding { buffer: &self.inputs, offset: range.start as u64, size });
+                return Some(wgpu::BufferBinding { buffer: inputs, offset: range.start as u64, size });
             }
         };
         Some(buffer.as_entire_buffer_binding())

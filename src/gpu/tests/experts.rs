@@ -3,7 +3,7 @@ use crate::gpu::memory::PADDING;
 use crate::gpu::tiles::Stage;
 
 const TOLERANCE: f64 = 1e-5;
-const EXPERTS: usize = 11;
+pub const EXPERTS: usize = 11;
 
 pub struct Layer {
     pub formats: [Format; 3],

@@ -5,6 +5,7 @@ mod dense;
 mod experts;
 mod formats;
 mod models;
+mod prompt;
 mod recurrent;
 mod route;
 mod sample;
@@ -176,17 +177,19 @@ fn token(sequence: usize, position: usize) -> Token {
     Token { id: Id::Known(0), sequence, position, sampling: Sampling::GREEDY }
 }
 
+/// The error as a share of the expected length, and never small if that is 0.
+fn relative_error(got: &[f32], expected: &[f32]) -> f64 {
+    let error: f64 = got.iter().zip(expected).map(|(&a, &b)| (f64::from(a) - f64::from(b)).powi(2)).sum();
+    let length: f64 = expected.iter().map(|&b| f64::from(b).powi(2)).sum();
+    (error / length).sqrt()
+}
+
 /// Each row's error must be within `tolerance` of its length.
 fn assert_close(label: &str, got: &[f32], expected: &[f32], width: usize, tolerance: f64) {
     assert_eq!(got.len(), expected.len(), "{label}");
     for (row, (got, expected)) in got.chunks(width).zip(expected.chunks(width)).enumerate() {
-        let error: f64 = got.iter().zip(expected).map(|(&a, &b)| (f64::from(a) - f64::from(b)).powi(2)).sum();
-        let length: f64 = expected.iter().map(|&b| f64::from(b).powi(2)).sum();
-        assert!(
-            length > 0.0 && (error / length).sqrt() <= tolerance,
-            "{label}: row {row} is off by {:e}",
-            (error / length).sqrt()
-        );
+        let off = relative_error(got, expected);
+        assert!(off <= tolerance, "{label}: row {row} is off by {off:e}");
     }
 }
 

@@ -17,7 +17,7 @@ fn whole_models_match_in_any_window() {
 }
 
 /// Without guards, so that scratch buffers are shared as they are for users.
-fn plain(gpu: &Gpu, graph: &Arc<Graph>) -> GpuExecutor {
+pub fn plain(gpu: &Gpu, graph: &Arc<Graph>) -> GpuExecutor {
     GpuExecutor::new(gpu, graph.clone(), &Settings::default(), &mut |_| {}).unwrap()
 }
 

@@ -1,8 +1,7 @@
 use super::*;
 
-#[test]
-fn the_delta_net_matches() {
-    for (size, key_heads, heads, taps, variant) in [(128, 2, 6, 4, false), (16, 3, 6, 3, true), (32, 1, 1, 1, false)] {
+pub fn delta_nets() -> [Arc<Graph>; 3] {
+    [(128, 2, 6, 4, false), (16, 3, 6, 3, true), (32, 1, 1, 1, false)].map(|(size, key_heads, heads, taps, variant)| {
         let mut case = Case::new(1);
         let delta = Delta {
             q: case.input(key_heads * size),
@@ -22,14 +21,19 @@ fn the_delta_net_matches() {
         };
         let out = delta.out;
         case.builder.push(Op::Delta(delta));
-        let graph = case.finish(out);
-        // Each schedule starts again at position 0, on the state that the last one left.
-        Script::random(&graph, 30, 1).check(&format!("heads of {size}"), &graph, &[&[1], &[8, 3, 2]], 2e-5);
-    }
+        case.finish(out)
+    })
 }
 
 #[test]
-fn the_ngram_mix_matches() {
+fn the_delta_net_matches() {
+    for (index, graph) in delta_nets().iter().enumerate() {
+        // Each schedule starts again at position 0, on the state that the last one left.
+        Script::random(graph, 30, 1).check(&format!("delta net {index}"), graph, &[&[1], &[8, 3, 2]], 2e-5);
+    }
+}
+
+pub fn ngram_mix() -> Arc<Graph> {
     let (streams, width) = (3, 544);
     let mut case = Case::new(1);
     let mix = NgramMix {
@@ -46,6 +50,11 @@ fn the_ngram_mix_matches() {
     };
     let out = mix.out;
     case.builder.push(Op::NgramMix(mix));
-    let graph = case.finish(out);
+    case.finish(out)
+}
+
+#[test]
+fn the_ngram_mix_matches() {
+    let graph = ngram_mix();
     Script::random(&graph, 30, 1).check("n-gram mix", &graph, &[&[1], &[8, 3, 2]], 1e-5);
 }

@@ -31,7 +31,7 @@ fn check(experts: usize, top_k: usize, bonus: Option<f32>, windows: &[Vec<f32>])
     let slots: Vector = (0..experts).map(|expert| f32::from_bits(slot(expert))).collect();
     let resident: Vec<_> = (0..experts).map(|expert| slot(expert) != u32::MAX).collect();
     let routing = Routing {
-        scores: Resource::Input(Inputs::new(&graph).range(scores).unwrap()),
+        scores: Resource::Input(Inputs::new(&graph, 8).range(scores).unwrap()),
         experts,
         top_k,
         residency: bonus.map(|_| Residency { slots: (&slots).into(), bonus }),

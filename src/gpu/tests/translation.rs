@@ -7,16 +7,19 @@ use naga::valid::ValidationFlags;
 use rayon::prelude::*;
 
 use super::*;
+use crate::executor::MAX_WINDOW;
 use crate::gpu::inputs;
-use crate::gpu::launch;
-use crate::gpu::plan::Target;
+use crate::gpu::launch::{self, prompt::Shape};
+use crate::gpu::plan::{MatrixUnit, Target};
 use crate::gpu::shader::{Library, Shader, validate};
 use crate::gpu::tiles::Class;
 use crate::models::fixtures;
 
-const APPLE: Target = Target { class: Class::Apple, subgroup: 32, binding_limit: 1 << 31 };
+const APPLE: Target = Target { class: Class::Apple, subgroup: 32, binding_limit: 1 << 31, matrices: MatrixUnit::METAL };
 
 fn translate(name: &str, Shader { module, bindings }: &Shader) -> String {
+    let is_cooperative =
+        module.types.iter().any(|(_, found)| matches!(found.inner, naga::TypeInner::CooperativeMatrix { .. }));
     let info = validate(module, ValidationFlags::all()).unwrap();
     let workgroup = module.global_variables.iter().filter(|(_, global)| global.space == naga::AddressSpace::WorkGroup);
     let memory: u32 =
@@ -29,7 +32,10 @@ fn translate(name: &str, Shader { module, bindings }: &Shader) -> String {
 
     spv::write_vec(module, &info, &spv::Options { lang_version: (1, 3), ..Default::default() }, None).unwrap();
     let options = hlsl::Options { shader_model: hlsl::ShaderModel::V6_0, ..Default::default() };
-    hlsl::Writer::new(String::new(), &options, &Default::default()).write(module, &info, None).unwrap();
+    // DirectX has no cooperative matrices, and gets the other variant.
+    if !is_cooperative {
+        hlsl::Writer::new(String::new(), &options, &Default::default()).write(module, &info, None).unwrap();
+    }
     // As the executor compiles it.
     let options = msl::Options {
         lang_version: (3, 0),
@@ -65,8 +71,13 @@ fn assert_no_private_indexing(name: &str, module: &naga::Module) {
 }
 
 fn translate_all(plans: impl Iterator<Item = (Arc<Graph>, Target, Tiles, usize)>) {
-    let launches = plans
-        .flat_map(|(graph, target, tiles, capacity)| launch::plan(&graph, target, &tiles, capacity).unwrap().launches);
+    let launches = plans.flat_map(|(graph, target, tiles, capacity)| {
+        let plan = match capacity {
+            ..=MAX_WINDOW => launch::plan(&graph, target, &tiles, capacity),
+            _ => launch::prompt::plan(&graph, target, &tiles, Shape { capacity, all_outputs: false }),
+        };
+        plan.unwrap().launches
+    });
     let variants: BTreeMap<_, _> = launches.map(|launch| (launch.variant(), launch)).collect();
     let library = Library::built_in();
     variants.par_iter().for_each(|(name, launch)| {
@@ -76,12 +87,12 @@ fn translate_all(plans: impl Iterator<Item = (Arc<Graph>, Target, Tiles, usize)>
 
 #[test]
 fn every_model_translates() {
-    let targets = [APPLE, Target { class: Class::Wide, subgroup: 4, ..APPLE }];
+    let targets = [APPLE, Target { class: Class::Wide, subgroup: 4, matrices: MatrixUnit::EMULATED, ..APPLE }];
     let graphs = fixtures::NAMES.iter().map(|name| super::models::graph(name));
     translate_all(graphs.flat_map(|graph| {
         targets
             .into_iter()
-            .flat_map(|target| [1, 8].map(|capacity| (graph.clone(), target, Tiles::default(), capacity)))
+            .flat_map(|target| [1, 8, 64].map(|capacity| (graph.clone(), target, Tiles::default(), capacity)))
             .collect::<Vec<_>>()
     }));
 }
@@ -90,7 +101,9 @@ fn every_model_translates() {
 fn every_format_translates() {
     let graphs = Format::ALL.map(|format| super::experts::Layer::plain(format).graph());
     translate_all(
-        graphs.into_iter().flat_map(|graph| [1, 4].map(|capacity| (graph.clone(), APPLE, Tiles::default(), capacity))),
+        graphs
+            .into_iter()
+            .flat_map(|graph| [1, 4, 512].map(|capacity| (graph.clone(), APPLE, Tiles::default(), capacity))),
     );
 }
 
@@ -114,12 +127,12 @@ fn the_largest_tiles_and_heads_translate() {
         (graph.clone(), APPLE, tiles, 8)
     });
     let heads = super::attention::Layer { heads: 64, size: 256, extras: true, ..super::attention::PLAIN }.graph();
-    translate_all(tiled.into_iter().chain([(heads, APPLE, Tiles::default(), 8)]));
+    translate_all(tiled.into_iter().chain([8, 64].map(|capacity| (heads.clone(), APPLE, Tiles::default(), capacity))));
 }
 
 #[test]
 fn host_structs_have_the_shaders_layout() {
-    let module = naga::front::wgsl::parse_str(include_str!("../../../wgsl/lib/window.wgsl")).unwrap();
+    let module = Library::built_in().assemble("device/stamp.wgsl", &serde_json::json!({})).unwrap().module;
     let size = |name| {
         let (_, found) = module.types.iter().find(|(_, found)| found.name.as_deref() == Some(name)).unwrap();
         found.inner.size(module.to_ctx()) as usize

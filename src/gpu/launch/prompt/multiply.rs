@@ -1,0 +1,170 @@
+//! Packing inputs, and multiplying them by whole tensors.
+
+use std::ops::RangeInclusive;
+
+use serde_json::{Value as Json, json};
+
+use super::tiles::ProductTile;
+use super::{MAX_CHUNK, Planner, bindings};
+use crate::Result;
+use crate::gguf::Tensor;
+use crate::gpu::launch::per_token;
+use crate::gpu::launch::tensors::Tensors;
+use crate::gpu::plan::{Bindings, Resource, Work};
+use crate::graph::{Matrix, Norm, Value};
+
+/// Products of different tensors start at multiples of this, a whole fragment on any device.
+const ALIGNMENT: usize = 16;
+
+/// An input of products, as `wgsl/prompt/packed.wgsl` leaves it.
+#[derive(Clone)]
+pub struct Packed {
+    pub halves: Resource,
+    pub scales: Resource,
+}
+
+/// The tensors that one input is multiplied by. Their products lie side by side.
+pub struct Product {
+    experts: usize,
+    /// Each tensor, whole, with its first column among the products.
+    tensors: Vec<(Matrix, usize)>,
+    /// Of an input's products.
+    pub width: usize,
+}
+
+/// Pairs sorted by expert, for `wgsl/prompt/multiply.wgsl`.
+pub struct Sorted {
+    pub spans: Resource,
+    pub members: Resource,
+    pub top_k: usize,
+    /// Pairs that read the same input.
+    pub pairs_per_input: usize,
+}
+
+impl Product {
+    pub fn new(experts: usize) -> Self {
+        Self { experts, tensors: Vec::new(), width: 0 }
+    }
+
+    /// Adds a matrix's tensor, if it is new, and describes the view for `wgsl/prompt/columns.wgsl`.
+    pub fn view(&mut self, matrix: &Matrix) -> Json {
+        let same = |tensor: &Tensor| std::ptr::eq(tensor.bytes(), matrix.tensor.bytes());
+        let column = self.tensors.iter().find(|(whole, _)| same(&whole.tensor)).map(|&(_, column)| column);
+        let column = column.unwrap_or_else(|| {
+            let (whole, column) = (Matrix::whole(matrix.tensor.clone()), self.width);
+            self.width += (whole.rows / self.experts).next_multiple_of(ALIGNMENT);
+            self.tensors.push((whole, column));
+            column
+        });
+        let stride = if matrix.run >= matrix.rows / self.experts { matrix.run } else { matrix.stride };
+        json!({ "column": column, "first": matrix.first, "run": matrix.run, "stride": stride })
+    }
+}
+
+/// Threads that pack a row of `width`.
+pub fn packing_threads(width: usize) -> usize {
+    (width / 16).next_power_of_two().clamp(64, 512)
+}
+
+impl Planner<'_> {
+    pub(in crate::gpu::launch) fn chunk_norm(&mut self, norm: &Norm) -> Result<()> {
+        self.pack(norm.x, Some(norm))
+    }
+
+    pub(in crate::gpu::launch) fn packed(&mut self, value: Value) -> Result<Packed> {
+        if !self.packed.contains_key(&value) {
+            self.pack(value, None)?;
+        }
+        Ok(self.packed[&value].clone())
+    }
+
+    fn pack(&mut self, x: Value, norm: Option<&Norm>) -> Result<()> {
+        let packed = Packed { halves: self.scratch(x.width / 2), scales: self.scratch(1) };
+        let parameters = json!({
+            "width": x.width,
+            "threads": packing_threads(x.width),
+            "norm": norm.map(|norm| json!({ "streams": norm.streams, "epsilon": norm.epsilon })),
+        });
+        let bindings = bindings![
+            "x" => self.read(x)?,
+            "gain" => norm.map(|norm| Resource::from(&norm.gain)),
+            "packed" => packed.halves.clone(),
+            "scales" => packed.scales.clone(),
+        ];
+        self.launch("pack", "prompt/pack.wgsl", parameters, bindings, per_token(1));
+        self.packed.insert(norm.map_or(x, |norm| norm.out), packed);
+        Ok(())
+    }
+
+    /// What `choose` gives for chunks that fit the plan, each choice with the lengths that it serves.
+    pub(super) fn by_length<T: PartialEq>(&self, choose: impl Fn(usize) -> T) -> Vec<(T, RangeInclusive<usize>)> {
+        let mut choices: Vec<(T, RangeInclusive<usize>)> = Vec::new();
+        for most in (4..=self.capacity.min(MAX_CHUNK).ilog2()).map(|power| 1 << power) {
+            let choice = choose(most);
+            let same = choices.pop_if(|(last, _)| *last == choice);
+            choices.push((choice, same.map_or(most / 2 + 1, |(_, lengths)| *lengths.start())..=most));
+        }
+        choices
+    }
+
+    /// Returns every token's products.
+    pub(super) fn multiply_dense(&mut self, name: &'static str, product: &Product, x: &Packed) -> Resource {
+        let products = self.scratch(product.width);
+        let unit = self.target.matrices;
+        for (tile, lengths) in self.by_length(|tokens| ProductTile::dense(unit, tokens, product.width)) {
+            let bindings = bindings!["x" => x.halves.clone(), "products" => products.clone()];
+            self.multiply(name, product, tile, lengths, None, bindings);
+        }
+        products
+    }
+
+    /// `bindings` has `x` and `products`.
+    pub(super) fn multiply(
+        &mut self,
+        name: &'static str,
+        product: &Product,
+        tile: ProductTile,
+        lengths: RangeInclusive<usize>,
+        sorted: Option<&Sorted>,
+        mut bindings: Bindings,
+    ) {
+        let experts = product.experts;
+        let mut tensors = Tensors::default();
+        let (mut jobs, mut groups, mut bytes) = (Vec::new(), 0, 0);
+        for (whole, column) in &product.tensors {
+            let (start, rows) = (groups, whole.rows / experts);
+            groups += rows.div_ceil(tile.rows);
+            bytes += whole.rows * whole.row_bytes();
+            let tensor = tensors.view(whole)["tensor"].take();
+            jobs.push(json!({ "tensor": tensor, "rows": rows, "column": column, "groups": start..groups }));
+        }
+        let unit = self.target.matrices;
+        let mut parameters = json!({
+            "unit": unit,
+            "tile": tile,
+            "teams": tile.teams(unit),
+            "jobs": jobs,
+            "columns": product.tensors[0].0.columns(),
+            "width": product.width,
+            "pairs_per_input": sorted.map(|sorted| sorted.pairs_per_input),
+        });
+        tensors.declare(self.target, &mut parameters, &mut bindings);
+        bindings.extend(bindings![
+            "spans" => sorted.map(|sorted| sorted.spans.clone()),
+            "members" => sorted.map(|sorted| sorted.members.clone()),
+        ]);
+        let top_k = sorted.map(|sorted| sorted.top_k);
+        self.launch(name, "prompt/multiply.wgsl", parameters, bindings, move |extent| {
+            let spans = match top_k {
+                Some(top_k) => most_spans(extent.tokens * top_k, experts, tile.inputs),
+                None => extent.tokens.div_ceil(tile.inputs),
+            };
+            Work { grid: [if lengths.contains(&extent.tokens) { groups } else { 0 }, spans, 1], bytes }
+        });
+    }
+}
+
+/// The spans of up to `inputs` that `pairs` can need, however they are routed.
+pub fn most_spans(pairs: usize, experts: usize, inputs: usize) -> usize {
+    pairs / inputs + pairs.min(experts)
+}
