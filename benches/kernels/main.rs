@@ -32,9 +32,9 @@ struct Arguments {
     /// Positions to cache before the timed windows.
     #[arg(long, default_value_t = 0)]
     depth: usize,
-    /// Times every candidate tile.
-    #[arg(long)]
-    tiles: bool,
+    /// Times every candidate tile, of the products whose description contains TEXT.
+    #[arg(long, value_name = "TEXT", num_args = 0..=1, default_missing_value = "")]
+    tiles: Option<String>,
     /// A baseline folder of shaders to pair with the current one. May be repeated.
     #[arg(long, value_name = "DIR")]
     ab: Vec<PathBuf>,
@@ -109,8 +109,8 @@ fn time(gpu: &Gpu, bandwidth: f64, arguments: &Arguments, kind: Kind, label: &st
     for tokens in
         arguments.tokens.iter().map(|&tokens| usize::from(tokens)).filter(|&tokens| kind != Kind::Shared || tokens > 1)
     {
-        if arguments.tiles {
-            bench.tiles(label, tokens)?;
+        if let Some(filter) = &arguments.tiles {
+            bench.tiles(label, tokens, filter)?;
         } else {
             bench.stages(label, tokens, kind == Kind::Shared)?;
         }

@@ -127,11 +127,10 @@ impl Bench<'_> {
         Ok(())
     }
 
-    /// Prints every candidate tile of each product, the fastest first. Larger windows keep the default lanes.
-    pub fn tiles(&mut self, label: &str, tokens: usize) -> Result<()> {
-        for (site, mut times) in self
-            .executor
-            .try_tiles(self.graph, tokens, |_, default, tile| tokens == 1 || tile.lanes == default.lanes)?
+    /// Prints every candidate tile of each product, the fastest first.
+    pub fn tiles(&mut self, label: &str, tokens: usize, filter: &str) -> Result<()> {
+        for (site, mut times) in
+            self.executor.try_tiles(self.graph, tokens, |site, _, _| site.to_string().contains(filter))?
         {
             let (default, reference) = times[0];
             times.sort_by_key(|&(_, time)| time);

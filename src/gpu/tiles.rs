@@ -9,9 +9,8 @@ use crate::executor::MAX_WINDOW;
 use crate::graph::UNIT;
 use crate::quant::Format;
 
-/// Sums, and words of weights, that a thread can keep in registers.
+/// Sums that a thread can keep in registers.
 const MOST_SUMS: usize = 32;
-const MOST_WORDS: usize = 72;
 /// Partial sums that fit workgroup memory beside the codebooks.
 const MOST_PARTS: usize = 3072;
 
@@ -164,13 +163,9 @@ impl Site {
 
     fn has_room_for(&self, tile: &Tile) -> bool {
         let strands = tile.rows * self.matrices;
-        let unit_words = self.formats.iter().map(|format| format.bytes(256) / 32).max().unwrap_or(0);
         let teams = tile.teams * if tile.fused && self.stage == Stage::Down { self.experts } else { 1 };
         let parts = teams * self.streams * tile.lanes / tile.run(4);
-        strands <= 8
-            && strands * tile.group <= MOST_SUMS
-            && strands * unit_words <= MOST_WORDS
-            && parts * strands * tile.group <= MOST_PARTS
+        strands <= 8 && strands * tile.group <= MOST_SUMS && parts * strands * tile.group <= MOST_PARTS
     }
 
     fn default_lanes(&self, class: Class) -> usize {
@@ -179,7 +174,13 @@ impl Site {
             (Class::Apple, Stage::Down) => 8,
             (Class::Apple, Stage::GateUp) if sixteens => 16,
             (Class::Apple, _) => 32.max((1 << 14) / (self.rows * self.streams)),
-            (Class::Wide, Stage::Down) => (self.units() / 2).clamp(8, 32),
+            (Class::Wide, Stage::Down) => {
+                if self.units() % 8 == 0 {
+                    (self.units() / 3).clamp(8, 32)
+                } else {
+                    (self.units() / 2).clamp(8, 32)
+                }
+            }
             (Class::Wide, Stage::GateUp) => 16.max((1 << 17) / self.rows),
             (Class::Wide, _) => {
                 16.max((if self.rows <= 4096 { 1 << 19 } else { 3 << 16 }) / (self.rows * self.streams))
@@ -199,7 +200,7 @@ impl Site {
             Stage::Down => capacity == 1 || class == Class::Wide,
         };
         let group = if self.stage == Stage::Dense {
-            if cached { capacity.min(2) } else { capacity }
+            if cached { capacity.min(4) } else { capacity }
         } else if fused {
             1
         } else {
@@ -214,7 +215,7 @@ impl Site {
             (Class::Wide, Stage::Down) => capacity.min(2) * if self.formats[0].bytes(256) < 128 { 2 } else { 1 },
         };
         let counts = self.team_counts(lanes, fused);
-        let teams = if fused && self.stage == Stage::Down { counts[3.min(counts.len() - 1)] } else { counts[0] };
+        let teams = if fused && self.stage == Stage::Down { counts[counts.len() - 1] } else { counts[0] };
         let tile = |rows| Tile { lanes, rows, teams, group, fused, staged: false };
         let fitting = [8, 4, 2]
             .map(tile)

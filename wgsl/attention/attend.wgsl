@@ -2,13 +2,21 @@
 // It first caches the window's keys and values that it will read; other workgroups may write the same bits.
 #from "attention/cells.wgsl" import cells
 #from "attention/heads.wgsl" import pieces, rotated
+#from "attention/shares.wgsl" import sum_shares
 #from "lib/reduce.wgsl" import across_workgroup, team_sum
 #include "lib/math.wgsl"
 #include "lib/window.wgsl"
 {{ pieces(size) }}
 #include "attention/reach.wgsl"
 #include "attention/result.wgsl"
-#include "attention/shares.wgsl"
+#include "attention/splits.wgsl"
+#set chunk_size = chunks.deep if deep else chunks.shallow
+// Four threads score an entry.
+#set threads = 4 * chunk_size
+const CHUNK = {{chunk_size}}u;
+const THREADS = {{threads}}u;
+#set shares = [threads // (size // 8), chunk_size] | min
+{{ sum_shares(threads, shares) }}
 
 const KEY_HEADS = {{key_heads}}u;
 const PAGE = {{page}}u;
@@ -35,7 +43,7 @@ var<workgroup> queries: array<Piece, {{together}} * HEAD_THREADS>;
 var<workgroup> chunk_weights: array<Heads, {{sets}} * CHUNK>; // [set][entry]
 var<workgroup> chunk_values: array<u32, CHUNK>;
 
-{{ across_workgroup(512, type) }}
+{{ across_workgroup(threads, type) }}
 {{ rotated("query", "q", size, q_norm, "angles", rope) }}
 {{ rotated("key", "k", size, k_norm, "angles", rope) }}
 
@@ -60,12 +68,12 @@ fn cache_window(thread: u32, token: u32, key_head: u32, split: u32, of_key: bool
     }
 }
 
-@compute @workgroup_size(512)
+@compute @workgroup_size(THREADS)
 fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) thread: u32) {
     let token = id.z;
     let position = window.tokens[token].position;
     let sequence = window.tokens[token].sequence;
-    if id.y >= split_count(position) { return; }
+    if id.y >= split_count(position) || is_deep(position) != {{"true" if deep else "false"}} { return; }
     let first_head = id.x * {{together}};
     let key_head = first_head / (HEADS / KEY_HEADS);
 
@@ -75,11 +83,8 @@ fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) t
         let kept = f32(thread % HEAD_THREADS < PIECES);
         queries[thread] = Piece(piece.low * kept, piece.high * kept);
     }
-    if thread >= 256 {
-        cache_window(thread - 256, token, key_head, id.y, true);
-    } else {
-        cache_window(255 - thread, token, key_head, id.y, false);
-    }
+    cache_window((thread + THREADS / 2) % THREADS, token, key_head, id.y, true);
+    cache_window(THREADS - 1 - (thread + THREADS / 4) % THREADS, token, key_head, id.y, false);
     storageBarrier();
     workgroupBarrier();
 
@@ -92,26 +97,33 @@ fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) t
 #endfor
     let count = entry_count(position);
     for (var start = id.y * CHUNK; start < count; start += SPLITS * CHUNK) {
-        // Four threads score an entry. Those past the end stand on the last one, with no weight.
+        // Entries past the end stand on the last one, with no weight.
         let entry = thread / 4;
         let seen = start + entry < count;
         let at = cell(sequence, key_head, entry_position(token, position, min(start + entry, count - 1)));
 #for i in range((size // 8 + 3) // 4)
         let key{{i}} = keys[at.x + min({{4 * i}} + thread % 4, PIECES - 1) * PAGE];
 #endfor
+        if thread % 4 == 0 { chunk_values[entry] = at.y; }
+        workgroupBarrier();
+        // Asked for now, the values arrive while the scores are worked out.
+#for first in range(0, chunk_size, shares)
+        let entry{{first}} = min({{first}} + thread / PIECES, CHUNK - 1);
+        let packed{{first}} = values[chunk_values[entry{{first}}] + thread % PIECES];
+#endfor
 #for group in range(sets)
         var dots{{group}} = Heads();
 #endfor
 #for head in range(together)
-        var dot{{head}} = vec4(0.0);
+        var dot{{head}} = 0.0;
 #endfor
 #for i in range((size // 8 + 3) // 4)
   #for head in range(together)
-        dot{{head}} = multiply_add(unpack(key{{i}}), queries[{{head}} * HEAD_THREADS + {{4 * i}} + thread % 4], dot{{head}});
+        dot{{head}} = dot_piece(unpack(key{{i}}), queries[{{head}} * HEAD_THREADS + {{4 * i}} + thread % 4], dot{{head}});
   #endfor
 #endfor
 #for head in range(together)
-        {{ of("dots", head) | trim }} = sum_of(dot{{head}});
+        {{ of("dots", head) | trim }} = dot{{head}};
 #endfor
 
 #for group in range(sets)
@@ -127,19 +139,13 @@ fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) t
         weight{{group}} = fma(weight{{group}}, fade{{group}}, own{{group}});
         if thread % 4 == 0 { chunk_weights[{{group}} * CHUNK + entry] = own{{group}}; }
 #endfor
-        if thread % 4 == 0 { chunk_values[entry] = at.y; }
 #for head in range(together)
         sum{{head}} = Piece(sum{{head}}.low * {{ of("fade", head) | trim }}, sum{{head}}.high * {{ of("fade", head) | trim }});
 #endfor
         workgroupBarrier();
 
-#set shares = [512 // (size // 8), 128] | min
-#for first in range(0, 128, shares)
-        let entry{{first}} = min({{first}} + thread / PIECES, CHUNK - 1);
-        let packed{{first}} = values[chunk_values[entry{{first}}] + thread % PIECES];
-#endfor
-#for first in range(0, 128, shares)
-        if {{"true" if first + shares <= 128 else first ~ " + thread / PIECES < CHUNK"}} {
+#for first in range(0, chunk_size, shares)
+        if {{"true" if first + shares <= chunk_size else first ~ " + thread / PIECES < CHUNK"}} {
             let value = unpack(packed{{first}});
   #for group in range(sets)
             let weights{{group}} = chunk_weights[{{group}} * CHUNK + entry{{first}}];
@@ -162,11 +168,11 @@ fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) t
         let sum = sum_shares(thread, sum0);
         let weights = vec2({{ of("top", 0) | trim }}, {{ of("weight", 0) | trim }});
         let partial = (token * HEADS + head) * SPLITS + id.y;
-        if thread < 2 * SIZE && thread % 2 == 0 {
+        if has_component(thread) {
             if split_count(position) == 1 {
-                store_result(token, head, thread / 2, sum, weights.x, weights.y);
+                store_result(token, head, thread / SHARERS, sum, weights.x, weights.y);
             } else {
-                partial_sums[partial * SIZE + thread / 2] = sum;
+                partial_sums[partial * SIZE + thread / SHARERS] = sum;
                 if thread == 0 { partial_weights[partial] = weights; }
             }
         }

@@ -20,7 +20,7 @@ fn unpack(p: vec4<u32>) -> Piece {
     return Piece(vec4(unpack2x16float(p.x), unpack2x16float(p.y)), vec4(unpack2x16float(p.z), unpack2x16float(p.w)));
 }
 
-fn multiply_add(a: Piece, b: Piece, sum: vec4<f32>) -> vec4<f32> { return fma(a.high, b.high, fma(a.low, b.low, sum)); }
+fn dot_piece(a: Piece, b: Piece, sum: f32) -> f32 { return chain(a.high, b.high, chain(a.low, b.low, sum)); }
 #endmacro
 
 // `name(head, token, thread)`: piece `thread` of a head of the vec4 array `source`, normed if `norm`, and rotated.

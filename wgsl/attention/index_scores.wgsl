@@ -25,17 +25,17 @@ fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) t
 
     let at = block_key_at(window.tokens[id.y].sequence, block, 0);
 #for head in range(heads)
-    var dot{{head}} = vec4(0.0);
+    var dot{{head}} = 0.0;
 #endfor
 #for piece in range(size // 8)
     let key{{piece}} = unpack(block_keys[at + {{piece}} * PAGE_BLOCKS]);
   #for head in range(heads)
-    dot{{head}} = multiply_add(key{{piece}}, queries[{{head}} * PIECES + {{piece}}], dot{{head}});
+    dot{{head}} = dot_piece(key{{piece}}, queries[{{head}} * PIECES + {{piece}}], dot{{head}});
   #endfor
 #endfor
     var score = 0.0;
 #for head in range(heads)
-    score += max(sum_of(dot{{head}}), 0.0);
+    score += max(dot{{head}}, 0.0);
 #endfor
     scores[score_at(id.y, block)] = score;
 }

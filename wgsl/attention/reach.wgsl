@@ -1,8 +1,4 @@
-// What a token sees is a list of entries, cut into chunks. Chunk c goes to split c % SPLITS, so the order of
-// every sum depends on the token's position alone.
-const CHUNK = 128u;
-const SPLITS = {{splits}}u;
-
+// What a token sees is a list of entries, each a position.
 #if reach.kind == "selected"
 const BLOCK = {{reach.block}}u;
 const SELECTED = {{reach.blocks}}u * BLOCK;
@@ -19,5 +15,3 @@ fn entry_position(token: u32, position: u32, entry: u32) -> u32 {
 fn entry_count(position: u32) -> u32 { return {{"min(position + 1, " ~ reach.size ~ ")" if reach.kind == "sliding" else "position + 1"}}; }
 fn entry_position(token: u32, position: u32, entry: u32) -> u32 { return position + 1 - entry_count(position) + entry; }
 #endif
-
-fn split_count(position: u32) -> u32 { return min((entry_count(position) + CHUNK - 1) / CHUNK, SPLITS); }

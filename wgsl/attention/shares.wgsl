@@ -1,23 +1,30 @@
-// Sums a head over a workgroup of 512, in which a thread takes one piece of every SHARES-th entry.
-#set shares = [512 // (size // 8), 128] | min
+// Sums a head over a workgroup in which a thread takes one piece of every SHARES-th entry.
+#macro sum_shares(threads, shares)
+  #set sharers = 2 if 2 * size <= threads else 1
 const SHARES = {{shares}}u;
+const SHARERS = {{sharers}}u;
 
-var<workgroup> shares: array<vec4<f32>, 2 * SHARES * PIECES>; // [share][piece][2]
+var<workgroup> shares: array<vec4<f32>, 2 * SHARES * PIECES>; // [share][low, high][piece]
 
-// Component `thread / 2` of the sum, for the first 2 · SIZE threads.
+fn has_component(thread: u32) -> bool { return thread < SHARERS * SIZE && thread % SHARERS == 0; }
+
+// Component `thread / SHARERS` of the sum, for the threads that have one.
 fn sum_shares(thread: u32, own: Piece) -> f32 {
     if thread < SHARES * PIECES {
-        shares[2 * thread] = own.low;
-        shares[2 * thread + 1] = own.high;
+        shares[thread / PIECES * PIECES + thread] = own.low;
+        shares[thread / PIECES * PIECES + thread + PIECES] = own.high;
     }
     workgroupBarrier();
-    let component = min(thread / 2, SIZE - 1);
+    let component = thread / SHARERS;
+    let at = component / 4 % 2 * PIECES + component / 8;
     var sum = 0.0;
-    if thread < 2 * SIZE {
-#for first in range(0, shares, 2)
-        sum += select(0.0, shares[min({{first}} + thread % 2, SHARES - 1) * 2 * PIECES + component / 4][component % 4], {{first}} + thread % 2 < SHARES);
-#endfor
+    if component < SIZE {
+  #for first in range(0, shares, sharers)
+        let share{{first}} = {{first}} + thread % SHARERS;
+        if {{"true" if first + sharers <= shares else "share" ~ first ~ " < SHARES"}} { sum += shares[share{{first}} * 2 * PIECES + at][component % 4]; }
+  #endfor
     }
     workgroupBarrier();
-    return sum + subgroupShuffleXor(sum, 1u);
+    return sum{{" + subgroupShuffleXor(sum, 1u)" if sharers == 2 else ""}};
 }
+#endmacro

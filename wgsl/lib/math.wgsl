@@ -21,4 +21,9 @@ fn softplus(x: f32) -> f32 { return select(log_one_plus(bounded_exp(x)), x, x > 
 
 fn sum_of(v: vec4<f32>) -> f32 { return (v.x + v.y) + (v.z + v.w); }
 
+// `sum` plus a dot product, in a fixed order.
+fn chain(w: vec4<f32>, x: vec4<f32>, sum: f32) -> f32 {
+    return fma(w.w, x.w, fma(w.z, x.z, fma(w.y, x.y, fma(w.x, x.x, sum))));
+}
+
 fn inverse_rms(squares: f32, count: f32, epsilon: f32) -> f32 { return inverseSqrt(fma(squares, 1.0 / count, epsilon)); }

@@ -113,10 +113,6 @@ fn {{name}}(thread: u32, first: u32, last: u32, inputs: array<u32, {{tokens}}>) 
 #endmacro
 
 #macro steps()
-fn chain(w: vec4<f32>, x: vec4<f32>, sum: f32) -> f32 {
-    return fma(w.w, x.w, fma(w.z, x.z, fma(w.y, x.y, fma(w.x, x.x, sum))));
-}
-
 fn trade(low: f32, high: f32, upper: bool, mask: u32) -> f32 {
     return select(low, high, upper) + subgroupShuffleXor(select(high, low, upper), mask);
 }

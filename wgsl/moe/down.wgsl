@@ -2,6 +2,7 @@
 #from "linear/dot.wgsl" import steps, totals
 #from "moe/bodies.wgsl" import grouped
 #from "quant/weights.wgsl" import declare
+#include "lib/math.wgsl"
 #include "moe/group.wgsl"
 
 #set threads = tile.teams * tile.lanes

@@ -7,8 +7,9 @@ use crate::gpu::plan::{Bindings, Extent, Per, Resource, Work};
 use crate::gpu::tiles::Class;
 use crate::graph::{Attention, HeadNorm, Pairing, Reach};
 
-/// Entries that a workgroup attends to at a time.
-const CHUNK: usize = 128;
+/// Entries that a workgroup attends to at a time: see `wgsl/attention/splits.wgsl`.
+const SHALLOW_CHUNK: usize = 128;
+const DEEP_CHUNK: usize = 64;
 
 pub fn norm(norm: Option<&HeadNorm>) -> Json {
     norm.map(|norm| json!({ "epsilon": norm.epsilon })).into()
@@ -67,14 +68,14 @@ impl Planner<'_> {
         let (heads, key_heads) = (op.q.width / size, op.k.width / size);
         let (reach, most_entries, selection) = self.reach(op)?;
         let Cache { keys, values, page } = self.cache(op);
-        // Workgroups that fill the device, the splits that keep it busy at depth, and the heads whose sums fit registers.
-        let (to_fill, most_splits, most_together) = match self.target.class {
-            Class::Apple => (64, 16, 4),
-            Class::Wide => (400, 32, 8),
+        // How far heads go apart, the splits that keep the device busy, and the heads whose sums fit registers.
+        let (shallow, most_splits, most_together) = match self.target.class {
+            Class::Apple => (256, 16, 4),
+            Class::Wide => (1024, 64, 8),
         };
-        let splits = most_entries.div_ceil(CHUNK).min(most_splits);
+        let splits =
+            most_entries.div_ceil(if most_entries > shallow { DEEP_CHUNK } else { SHALLOW_CHUNK }).min(most_splits);
         let entries = move |extent: Extent| extent.depth.min(most_entries);
-        let splits_used = move |extent| entries(extent).div_ceil(CHUNK).min(splits);
 
         let (written, out) = self.write(op.out);
         let shared = bindings![
@@ -87,24 +88,21 @@ impl Planner<'_> {
         ];
         let parameters = json!({
             "heads": heads, "size": size, "reach": reach, "splits": splits, "out": written,
+            "shallow": shallow, "chunks": { "shallow": SHALLOW_CHUNK, "deep": DEEP_CHUNK },
             "has_sinks": op.sinks.is_some(), "has_gate": op.gate.is_some(),
         });
 
         let mut bindings = shared.clone();
         bindings.extend(self.projections(op)?);
         bindings.extend(bindings!["keys" => keys, "values" => values]);
-        // Heads go apart while that fills the device better, and together once the cache's bytes matter more.
-        // Each head's arithmetic is the same either way.
         let most = (1..=most_together).rfind(|&count| (heads / key_heads).is_multiple_of(count)).unwrap_or(1);
-        let chosen =
-            move |extent: Extent| if heads * splits_used(extent) * extent.tokens <= to_fill { 1 } else { most };
-        let can_fill = heads * splits * self.capacity > to_fill;
         let entry_bytes = 2 * (op.k.width + op.v.width);
-        for together in std::iter::once(1).chain((most > 1 && can_fill).then_some(most)) {
+        for (deep, together) in std::iter::once((false, 1)).chain((most_entries > shallow).then_some((true, most))) {
             let mut parameters = parameters.clone();
             for (name, value) in [
                 ("key_heads", key_heads.into()),
                 ("page", page.into()),
+                ("deep", deep.into()),
                 ("together", together.into()),
                 ("q_norm", norm(op.q_norm.as_ref())),
                 ("k_norm", norm(op.k_norm.as_ref())),
@@ -113,18 +111,21 @@ impl Planner<'_> {
             ] {
                 parameters[name] = value;
             }
-            self.launch("attention", "attention/attend.wgsl", parameters, bindings.clone(), move |extent| Work {
-                grid: [
-                    if chosen(extent) == together { heads / together } else { 0 },
-                    splits_used(extent),
-                    extent.tokens,
-                ],
-                bytes: entry_bytes * entries(extent),
+            self.launch("attention", "attention/attend.wgsl", parameters, bindings.clone(), move |extent| {
+                let deepest = entries(extent);
+                // Of several tokens, only the deepest is known.
+                let used = match (deep, deepest > shallow) {
+                    (true, true) => deepest.div_ceil(DEEP_CHUNK).min(splits),
+                    (false, too_deep) if !too_deep || extent.tokens > 1 => deepest.min(shallow).div_ceil(SHALLOW_CHUNK),
+                    _ => 0,
+                };
+                let bytes = if deep == (deepest > shallow) { entry_bytes * deepest } else { 0 };
+                Work { grid: [heads / together, used, extent.tokens], bytes }
             });
         }
         if splits > 1 {
             self.launch("attention merge", "attention/merge.wgsl", parameters, shared, move |extent| Work {
-                grid: [if splits_used(extent) > 1 { heads } else { 0 }, extent.tokens, 1],
+                grid: [if entries(extent) > SHALLOW_CHUNK { heads } else { 0 }, extent.tokens, 1],
                 bytes: 0,
             });
         }
