@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use clap::{Parser, ValueEnum};
 use measure::Bench;
-use moebius::executor::{Executor, MAX_WINDOW, Want};
+use moebius::executor::{Executor, Want};
 use moebius::gguf::Gguf;
 use moebius::gpu::{Choice, Gpu, GpuExecutor, Kernels, Settings, Tiles, random_window};
 use moebius::graph::Graph;
@@ -90,9 +90,12 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
 fn time(gpu: &Gpu, bandwidth: f64, arguments: &Arguments, kind: Kind, label: &str, graph: &Arc<Graph>) -> Result<()> {
     let settings = Settings { shaders: Some(arguments.shaders.clone()), ..Default::default() };
     let mut executor = GpuExecutor::new(gpu, graph.clone(), &settings, &mut |_| {})?;
-    for start in (0..arguments.depth).step_by(MAX_WINDOW) {
-        let mut window = random_window(graph, MAX_WINDOW.min(arguments.depth - start), start as u64);
+    let mut start = 0;
+    while start < arguments.depth {
+        let size = executor.window_size(start, arguments.depth - start, Want::Nothing);
+        let mut window = random_window(graph, size, start as u64);
         window.tokens.iter_mut().for_each(|token| token.position += start);
+        start += size;
         window.want = Want::Nothing;
         executor.run(window)?;
     }

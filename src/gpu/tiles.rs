@@ -200,7 +200,7 @@ impl Site {
             Stage::Down => capacity == 1 || class == Class::Wide,
         };
         let group = if self.stage == Stage::Dense {
-            if cached { capacity.min(4) } else { capacity }
+            if cached { capacity.min(if capacity == MAX_WINDOW { 4 } else { 2 }) } else { capacity }
         } else if fused {
             1
         } else {
@@ -208,14 +208,16 @@ impl Site {
         };
         let strands = match (class, self.stage) {
             (Class::Apple, _) => 2,
-            (Class::Wide, Stage::Dense) if capacity == 1 => 1 + usize::from(self.rows >= 1 << 16),
+            (Class::Wide, Stage::Dense) if capacity == 1 || cached => 1 + usize::from(self.rows >= 1 << 16),
             (Class::Wide, Stage::Dense) => capacity.clamp(2, 4),
             (Class::Wide, Stage::GateUp) => 2 * capacity.min(2),
             // Narrow formats have more arithmetic to a byte, and need the input for more rows.
             (Class::Wide, Stage::Down) => capacity.min(2) * if self.formats[0].bytes(256) < 128 { 2 } else { 1 },
         };
         let counts = self.team_counts(lanes, fused);
-        let teams = if fused && self.stage == Stage::Down { counts[counts.len() - 1] } else { counts[0] };
+        let whole_subgroups = counts.iter().find(|&teams| (teams * lanes).is_multiple_of(32));
+        let teams =
+            *whole_subgroups.or(counts.last().filter(|_| fused && self.stage == Stage::Down)).unwrap_or(&counts[0]);
         let tile = |rows| Tile { lanes, rows, teams, group, fused, staged: false };
         let fitting = [8, 4, 2]
             .map(tile)

@@ -20,6 +20,8 @@ const THREADS = {{threads}}u;
 
 const KEY_HEADS = {{key_heads}}u;
 const PAGE = {{page}}u;
+#set key_loads = (size // 8 + 3) // 4
+#set value_loads = (chunk_size + shares - 1) // shares
 // Heads are handled in sets of up to four.
 #set width = 1 if together == 1 else 2 if together == 2 else 4
 #set sets = (together + width - 1) // width
@@ -41,7 +43,6 @@ var<storage, read_write> partial_weights: array<vec2<f32>>; // [tokens][HEADS][S
 
 var<workgroup> queries: array<Piece, {{together}} * HEAD_THREADS>;
 var<workgroup> chunk_weights: array<Heads, {{sets}} * CHUNK>; // [set][entry]
-var<workgroup> chunk_values: array<u32, CHUNK>;
 
 {{ across_workgroup(threads, type) }}
 {{ rotated("query", "q", size, q_norm, "angles", rope) }}
@@ -68,6 +69,31 @@ fn cache_window(thread: u32, token: u32, key_head: u32, split: u32, of_key: bool
     }
 }
 
+// Declares where this thread's key and values lie in the chunk from `start` on, and the positions they belong to.
+// Entries past the end stand on the last one.
+#macro locate(start)
+    let key_position = entry_position(token, position, min({{start}} + thread / 4, count - 1));
+    let key_at = cell(sequence, key_head, key_position).x;
+  #for i in range(value_loads)
+    let value_position{{i}} = entry_position(token, position, min({{start}} + value_entry(thread, {{i}}), count - 1));
+    let value_at{{i}} = cell(sequence, key_head, value_position{{i}}).y + thread % PIECES;
+  #endfor
+#endmacro
+
+// Loads those whose position passes `test`.
+#macro fetch(test)
+    if {{"key_position " ~ test if test else "true"}} {
+  #for i in range(key_loads)
+        key{{i}} = keys[key_at + min({{4 * i}} + thread % 4, PIECES - 1) * PAGE];
+  #endfor
+    }
+  #for i in range(value_loads)
+    if {{"value_position" ~ i ~ " " ~ test if test else "true"}} { value{{i}} = values[value_at{{i}}]; }
+  #endfor
+#endmacro
+
+fn value_entry(thread: u32, i: u32) -> u32 { return min(i * SHARES + thread / PIECES, CHUNK - 1); }
+
 @compute @workgroup_size(THREADS)
 fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) thread: u32) {
     let token = id.z;
@@ -76,6 +102,20 @@ fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) t
     if id.y >= split_count(position) || is_deep(position) != {{"true" if deep else "false"}} { return; }
     let first_head = id.x * {{together}};
     let key_head = first_head / (HEADS / KEY_HEADS);
+
+    let count = entry_count(position);
+#for i in range(key_loads)
+    var key{{i}}: vec4<u32>;
+#endfor
+#for i in range(value_loads)
+    var value{{i}}: vec4<u32>;
+#endfor
+#if not deep
+    // There is only one chunk. What earlier windows cached is on its way while this one's heads are prepared.
+    let fresh = position - (token - window.tokens[token].first);
+{{ locate("id.y * CHUNK") }}
+{{ fetch("< fresh") }}
+#endif
 
     // Queries, keys and values start on different subgroups.
     if thread < {{together}} * HEAD_THREADS {
@@ -95,29 +135,26 @@ fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) t
 #for head in range(together)
     var sum{{head}} = Piece();
 #endfor
-    let count = entry_count(position);
+#if deep
     for (var start = id.y * CHUNK; start < count; start += SPLITS * CHUNK) {
-        // Entries past the end stand on the last one, with no weight.
+{{ locate("start") }}
+{{ fetch(none) }}
+        // Keeps compilers from moving each load down to its use.
+        workgroupBarrier();
+#else
+    {
+        let start = id.y * CHUNK;
+{{ fetch(">= fresh") }}
+#endif
         let entry = thread / 4;
         let seen = start + entry < count;
-        let at = cell(sequence, key_head, entry_position(token, position, min(start + entry, count - 1)));
-#for i in range((size // 8 + 3) // 4)
-        let key{{i}} = keys[at.x + min({{4 * i}} + thread % 4, PIECES - 1) * PAGE];
-#endfor
-        if thread % 4 == 0 { chunk_values[entry] = at.y; }
-        workgroupBarrier();
-        // Asked for now, the values arrive while the scores are worked out.
-#for first in range(0, chunk_size, shares)
-        let entry{{first}} = min({{first}} + thread / PIECES, CHUNK - 1);
-        let packed{{first}} = values[chunk_values[entry{{first}}] + thread % PIECES];
-#endfor
 #for group in range(sets)
         var dots{{group}} = Heads();
 #endfor
 #for head in range(together)
         var dot{{head}} = 0.0;
 #endfor
-#for i in range((size // 8 + 3) // 4)
+#for i in range(key_loads)
   #for head in range(together)
         dot{{head}} = dot_piece(unpack(key{{i}}), queries[{{head}} * HEAD_THREADS + {{4 * i}} + thread % 4], dot{{head}});
   #endfor
@@ -144,11 +181,11 @@ fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) t
 #endfor
         workgroupBarrier();
 
-#for first in range(0, chunk_size, shares)
-        if {{"true" if first + shares <= chunk_size else first ~ " + thread / PIECES < CHUNK"}} {
-            let value = unpack(packed{{first}});
+#for i in range(value_loads)
+        if {{"true" if (i + 1) * shares <= chunk_size else i * shares ~ " + thread / PIECES < CHUNK"}} {
+            let value = unpack(value{{i}});
   #for group in range(sets)
-            let weights{{group}} = chunk_weights[{{group}} * CHUNK + entry{{first}}];
+            let weights{{group}} = chunk_weights[{{group}} * CHUNK + value_entry(thread, {{i}})];
   #endfor
   #for head in range(together)
             let share{{head}} = vec4({{ of("weights", head) | trim }});
