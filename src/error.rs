@@ -30,6 +30,9 @@ pub enum Error {
         /// Why it failed.
         cause: String,
     },
+    /// The caller cancelled a download.
+    #[error("the download was cancelled")]
+    Cancelled,
     /// The model's chat template failed, or refused the messages.
     #[error("chat template: {0}")]
     Template(String),

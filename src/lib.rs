@@ -43,5 +43,5 @@ pub use engine::{
 pub use error::{Error, Result};
 pub use gpu::{AdapterInfo, Memory, Tuned};
 pub use progress::{Progress, Stage};
-pub use source::DEFAULT_MODEL;
+pub use source::{DEFAULT_MODEL, shelf};
 pub use text::{ChatOptions, Message, Role, ToolCall};

@@ -17,6 +17,8 @@ use std::sync::Arc;
 pub(crate) use split::{ModelName, file_names, model_in};
 pub use tensor::{Entry, Tensor};
 pub use value::{Array, FromValue, Value};
+#[cfg(feature = "download")]
+pub(crate) use wire::MAX_HEADER_BYTES;
 pub use write::{Writer, write};
 
 use crate::{Error, Result};

@@ -1,7 +1,7 @@
 //! The little-endian encoding of a header's numbers, strings and lists.
 
 /// The most that a file's metadata and tensor directory may take up. A large vocabulary needs about 11 MiB.
-const MAX_HEADER_BYTES: usize = 128 << 20;
+pub const MAX_HEADER_BYTES: usize = 128 << 20;
 
 /// Reads a header from the start of a file, and never past its end.
 pub struct Reader<'a> {

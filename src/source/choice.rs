@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 
+use super::name::{VARIANT, label};
 use crate::gguf::ModelName;
 
 /// Tried in this order when no quantization is named: about four bits a weight first.
@@ -21,8 +22,6 @@ const PREFERRED: [&str; 14] = [
     "Q6_K",
     "Q8_0",
 ];
-/// Marks a publisher's variant of a quantization. Users may leave it out.
-const VARIANT: &str = "UD-";
 
 /// The GGUF models among a repository's files.
 pub struct Models<'a>(BTreeSet<ModelName<'a>>);
@@ -65,13 +64,6 @@ impl<'a> Models<'a> {
         let matches = [by(label, quant), by(label, &format!("{VARIANT}{quant}")), by(ModelName::title, as_file)];
         matches.into_iter().find(|found| !found.is_empty()).unwrap_or_default()
     }
-}
-
-/// What a user writes after the colon: the quantization with any variant's prefix, or else the title.
-pub fn label(model: ModelName<'_>) -> &str {
-    let Some(quant) = model.quant() else { return model.title() };
-    let before = model.stem[..quant.start].to_ascii_uppercase();
-    &model.stem[before.strip_suffix(VARIANT).map_or(quant.start, str::len)..quant.end]
 }
 
 #[cfg(test)]

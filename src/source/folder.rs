@@ -2,27 +2,28 @@
 
 use std::fs;
 use std::path::{Path, PathBuf};
+use std::sync::atomic::AtomicBool;
 
-use super::cache::{self, Shelf};
+use super::cache::{self, Drawer};
 use crate::gguf::{file_names, import, model_in};
 use crate::{Error, Progress, Result};
 
 /// The folder's GGUF model, or else the import of its safetensors, which is renewed when they change.
-pub fn locate(folder: &Path, cache: &Path, progress: &mut dyn FnMut(Progress)) -> Result<PathBuf> {
+pub fn locate(folder: &Path, cache: &Path, progress: &mut dyn FnMut(Progress), cancel: &AtomicBool) -> Result<PathBuf> {
     if let Some(file) = model_in(folder)? {
         return Ok(file);
     }
     let version = version(folder)?;
     let source = folder.canonicalize().map_err(Error::io(folder))?;
     let name = source.file_name().unwrap_or_default().to_string_lossy();
-    let shelf = Shelf::of_import(cache, &source);
-    let imports = shelf.folder.join("gguf");
+    let drawer = Drawer::of_import(cache, &source);
+    let imports = drawer.folder.join("gguf");
     let target = imports.join(version).join(import::file_name(&name));
     if target.is_file() {
         return Ok(target);
     }
 
-    let lock = shelf.lock()?;
+    let lock = drawer.lock(cancel)?;
     // The process that held the lock may have done the work.
     if !target.is_file() {
         let made = lock.scratch.join(import::file_name(&name));
@@ -77,13 +78,19 @@ mod tests {
         fs::write(source.join("notes.txt"), "irrelevant").unwrap();
         assert_eq!(located(&source.join("model.safetensors"), cache.path()), (first.clone(), false));
 
-        let litter = Shelf::of_import(cache.path(), &source.canonicalize().unwrap()).folder.join("partial");
+        let litter = Drawer::of_import(cache.path(), &source.canonicalize().unwrap()).folder.join("partial");
         fs::create_dir(&litter).unwrap();
         fs::write(litter.join("killed.partial"), "").unwrap();
         fs::write(source.join("chat_template.jinja"), "new").unwrap();
         let (second, imported) = located(&source, cache.path());
         assert!(imported && !first.exists() && !litter.exists());
         assert_eq!(Gguf::open(&second).unwrap().required::<&str>("tokenizer.chat_template").unwrap(), "new");
+
+        let listed = crate::shelf::list(cache.path());
+        assert_eq!(Vec::from_iter(listed.iter().map(|model| model.file.as_ref())), [Some(&second)]);
+        crate::shelf::remove(source.to_str().unwrap(), cache.path()).unwrap_err();
+        crate::shelf::remove(&listed[0].name, cache.path()).unwrap();
+        assert!(!second.exists() && source.join("model.safetensors").exists());
     }
 
     #[test]
@@ -101,7 +108,7 @@ mod tests {
     #[test]
     fn a_gguf_model_is_used_in_place() {
         let (folder, cache) = (tempdir().unwrap(), tempdir().unwrap());
-        let error = locate(folder.path(), cache.path(), &mut |_| {}).unwrap_err();
+        let error = locate(folder.path(), cache.path(), &mut |_| {}, &AtomicBool::new(false)).unwrap_err();
         assert!(error.to_string().contains("neither a GGUF model nor safetensors"), "{error}");
         let file = folder.path().join("m.gguf");
         fs::write(&file, "").unwrap();

@@ -1,26 +1,29 @@
 //! Brings a repository's model into the cache.
 
-use std::fs;
+use std::fs::{self, File};
+use std::io::{self, Read};
 use std::path::{Path, PathBuf};
+use std::sync::atomic::AtomicBool;
 
-use hf_hub::HFClientBuilder;
-
-use super::cache::{self, Lock, Shelf};
-use super::choice::{self, Models};
-use super::name::HubName;
-use super::repository::{RemoteFile, Repository};
-use crate::gguf::{ModelName, import};
+use super::cache::{self, Drawer, Lock};
+use super::choice::Models;
+use super::name::{HubName, label};
+use super::repository::{Connection, Repository};
+use super::transfer::Transfer;
+use crate::gguf::{Gguf, MAX_HEADER_BYTES, ModelName, import};
 use crate::quant::Format;
-use crate::{Error, Progress, Result, Stage};
+use crate::{Error, Progress, Result, Stage, models};
 
 /// Downloads the chosen GGUF model, or else imports the repository's safetensors. Returns the first file.
 pub fn download(
-    client: HFClientBuilder,
+    connection: Connection,
     name: HubName,
     cache: &Path,
     progress: &mut dyn FnMut(Progress),
+    cancel: &AtomicBool,
 ) -> Result<PathBuf> {
-    let repository = Repository::open(client, name)?;
+    let header_bytes = connection.header_bytes;
+    let repository = Repository::open(connection, name, cancel)?;
     let models = Models::among(repository.files.keys().map(String::as_str));
     let chosen = if models.is_empty() {
         check_importable(&repository)?;
@@ -29,20 +32,20 @@ pub fn download(
         Some(models.choose(name.quant).map_err(|cause| name.error(cause))?)
     };
 
-    let shelf = Shelf::of_repository(cache, name);
-    let mut job = Job { repository: &repository, shelf: &shelf, lock: shelf.lock()?, progress };
+    let drawer = Drawer::of_repository(cache, name);
+    let mut job = Job { repository: &repository, drawer: &drawer, lock: drawer.lock(cancel)?, progress };
     let files = match chosen {
-        Some(model) => job.download_gguf(model)?,
+        Some(model) => job.download_gguf(model, header_bytes)?,
         None => vec![job.import()?],
     };
     // The same files then also open offline under their other name.
-    let quant = chosen.map_or(Format::Q8_0.name(), choice::label);
+    let quant = chosen.map_or(Format::Q8_0.name(), label);
     let same = |quant: &Option<&str>| chosen.is_none_or(|model| models.choose(*quant) == Ok(model));
-    let aliases = [None, Some(quant)].into_iter().filter(|alias| same(alias) && shelf.recall(*alias).is_none());
+    let aliases = [None, Some(quant)].into_iter().filter(|alias| same(alias) && drawer.recall(*alias).is_none());
     for quant in aliases.chain([name.quant]) {
         job.record(quant, &files)?;
     }
-    Ok(shelf.folder.join(&files[0]))
+    Ok(drawer.folder.join(&files[0]))
 }
 
 fn check_importable(repository: &Repository) -> Result<()> {
@@ -56,24 +59,68 @@ fn check_importable(repository: &Repository) -> Result<()> {
     Ok(())
 }
 
-/// Work on a locked shelf. Its methods name files relative to the shelf.
+/// Work on a locked drawer. Its methods name files relative to the drawer.
 struct Job<'a> {
     repository: &'a Repository<'a>,
-    shelf: &'a Shelf,
+    drawer: &'a Drawer,
     lock: Lock,
     progress: &'a mut dyn FnMut(Progress),
 }
 
 impl Job<'_> {
-    fn download_gguf(&mut self, model: ModelName) -> Result<Vec<String>> {
+    fn download_gguf(&mut self, model: ModelName, header_bytes: u64) -> Result<Vec<String>> {
         let Repository { name, files, .. } = self.repository;
         let shards = (0..model.shards.unwrap_or(1))
             .map(|index| model.file(index))
             .map(|shard| files.get(&shard).ok_or_else(|| name.error(format!("the repository lacks {shard}"))))
             .collect::<Result<Vec<_>>>()?;
         let version = cache::fingerprint(&shards);
-        self.fetch(&shards, &self.shelf.folder.join(&version))?;
+        let folder = self.drawer.folder.join(&version);
+        let transfers: Vec<_> = shards.iter().map(|shard| Transfer::new(self.repository, shard, &folder)).collect();
+        self.check_space(&transfers, 0)?;
+        let outline = match self.outline(&transfers, header_bytes) {
+            Err(Error::Model { .. }) => self.outline(&transfers, MAX_HEADER_BYTES as u64),
+            outline => outline,
+        };
+        self.keep_if_supported(outline.and_then(|gguf| models::build(&gguf).map(drop)), &folder)?;
+        self.fetch(&transfers)?;
         Ok(shards.iter().map(|shard| format!("{version}/{}", shard.path)).collect())
+    }
+
+    /// The model from the first bytes of its files alone. The rest are holes, which take no disk space.
+    fn outline(&self, transfers: &[Transfer], bytes: u64) -> Result<Gguf> {
+        let path = |transfer: &Transfer| {
+            self.lock.scratch.join(Path::new(&transfer.file.path).file_name().unwrap_or_default())
+        };
+        for transfer in transfers {
+            transfer.extend_to(bytes, &mut |_| {})?;
+            let copy = || {
+                let mut copy = File::create(path(transfer))?;
+                io::copy(&mut File::open(transfer.held())?.take(bytes), &mut copy)?;
+                copy.set_len(transfer.file.size)
+            };
+            copy().map_err(Error::io(&self.lock.scratch))?;
+        }
+        Gguf::open(&path(&transfers[0]))
+    }
+
+    fn keep_if_supported(&self, verdict: Result<()>, folder: &Path) -> Result<()> {
+        let Err(Error::Model { cause, .. }) = verdict else { return verdict };
+        cache::discard(folder);
+        Err(self.repository.name.error(cause))
+    }
+
+    fn check_space(&self, transfers: &[Transfer], besides: u64) -> Result<()> {
+        let missing = transfers.iter().map(|transfer| transfer.file.size - transfer.received());
+        let needed = missing.fold(besides, u64::saturating_add);
+        let folder = &self.drawer.folder;
+        let free = fs4::available_space(folder).map_err(Error::io(folder))?;
+        if needed > free {
+            let [needed, free] = [needed, free].map(|bytes| bytes as f64 / 1e9);
+            let cause = format!("it needs {needed:.1} GB, and {} has {free:.1} GB free", folder.display());
+            return Err(self.repository.name.error(cause));
+        }
+        Ok(())
     }
 
     /// The safetensors are kept only until they are imported.
@@ -82,14 +129,15 @@ impl Job<'_> {
         let inputs: Vec<_> = files.values().filter(|file| import::is_input(&file.path)).collect();
         let version = cache::fingerprint(&inputs);
         let file = format!("{version}/{}", import::file_name(name.repo));
-        let (source, target) = (self.shelf.folder.join(version).join("source"), self.shelf.folder.join(&file));
+        let (folder, target) = (self.drawer.folder.join(version), self.drawer.folder.join(&file));
+        let source = folder.join("source");
         if !target.is_file() {
-            fetch_file(self.repository, &self.lock, &files[import::CONFIG], &source, &mut |_| {})?;
-            import::check_config(&source).map_err(|error| match error {
-                Error::Model { cause, .. } => name.error(cause),
-                other => other,
-            })?;
-            self.fetch(&inputs, &source)?;
+            let transfers: Vec<_> = inputs.iter().map(|file| Transfer::new(self.repository, file, &source)).collect();
+            // Q8_0 takes a little over half the bytes of BF16.
+            self.check_space(&transfers, inputs.iter().map(|file| file.size / 16 * 9).fold(0, u64::saturating_add))?;
+            Transfer::new(self.repository, &files[import::CONFIG], &source).finish(&mut |_| {})?;
+            self.keep_if_supported(import::check_config(&source).map(drop), &folder)?;
+            self.fetch(&transfers)?;
             let made = self.lock.scratch.join(import::file_name(name.repo));
             import::import(&source, name.repo, &made, self.progress)?;
             cache::publish(&made, &target)?;
@@ -100,14 +148,14 @@ impl Job<'_> {
         Ok(file)
     }
 
-    fn fetch(&mut self, files: &[&RemoteFile], folder: &Path) -> Result<()> {
-        let total = files.iter().fold(0, |total: u64, file| total.saturating_add(file.size));
+    fn fetch(&mut self, transfers: &[Transfer]) -> Result<()> {
+        let total = transfers.iter().map(|transfer| transfer.file.size).sum();
         let mut report = |done| (self.progress)(Progress { stage: Stage::Download, done, total });
         let mut done = 0;
-        for file in files {
-            report(done);
-            fetch_file(self.repository, &self.lock, file, folder, &mut |received| report(done + received))?;
-            done += file.size;
+        for transfer in transfers {
+            report(done + transfer.received());
+            transfer.finish(&mut |received| report(done + received))?;
+            done += transfer.file.size;
         }
         report(total);
         Ok(())
@@ -116,129 +164,6 @@ impl Job<'_> {
     fn record(&self, quant: Option<&str>, files: &[String]) -> Result<()> {
         let draft = self.lock.scratch.join("record");
         fs::write(&draft, files.join("\n")).map_err(Error::io(&draft))?;
-        cache::publish(&draft, &self.shelf.record(quant))
-    }
-}
-
-/// Puts a file in `folder`, unless an earlier run got that far.
-fn fetch_file(
-    repository: &Repository,
-    lock: &Lock,
-    file: &RemoteFile,
-    folder: &Path,
-    progress: &mut dyn FnMut(u64),
-) -> Result<()> {
-    let target = folder.join(&file.path);
-    if target.is_file() {
-        return Ok(());
-    }
-    cache::publish(&repository.fetch(file, &lock.scratch, progress)?, &target)
-}
-
-#[cfg(test)]
-mod tests {
-    use tempfile::tempdir;
-
-    use super::super::mock::Hub;
-    use super::*;
-    use crate::gguf::{Gguf, file_names};
-
-    const SHARDS: [&str; 2] = ["Q8_0/m-Q8_0-00001-of-00002.gguf", "Q8_0/m-Q8_0-00002-of-00002.gguf"];
-
-    fn gguf_hub() -> Hub {
-        let files = [SHARDS[0], SHARDS[1], "m-Q4_K_M.gguf", "mmproj-Q8_0.gguf"];
-        Hub::serve(files.map(|file| (file.to_owned(), file.as_bytes().to_vec())).into())
-    }
-
-    fn checkpoint_hub(model_type: &str) -> Hub {
-        let folder = tempdir().unwrap();
-        import::sample::write(folder.path());
-        import::sample::edit(&folder.path().join(import::CONFIG), "model_type", model_type.into());
-        fs::write(folder.path().join("pytorch_model.bin"), "unwanted").unwrap();
-        let read = |file: String| (file.clone(), fs::read(folder.path().join(file)).unwrap());
-        Hub::serve(file_names(folder.path()).unwrap().into_iter().map(read).collect())
-    }
-
-    fn get(hub: &Hub, name: &str, cache: &Path) -> Result<PathBuf> {
-        download(hub.client(), HubName::parse(name).unwrap(), cache, &mut |_| {})
-    }
-
-    /// What `locate` finds before it would make any request.
-    fn cached(name: &str, cache: &Path) -> Option<PathBuf> {
-        let name = HubName::parse(name).unwrap();
-        Shelf::of_repository(cache, name).recall(name.quant)
-    }
-
-    #[test]
-    fn all_shards_of_the_chosen_model_arrive_and_are_then_known_offline() {
-        let (hub, cache) = (gguf_hub(), tempdir().unwrap());
-        let mut reports = Vec::new();
-        let name = HubName::parse("owner/repo:q8_0").unwrap();
-        let first = download(hub.client(), name, cache.path(), &mut |report| reports.push(report)).unwrap();
-        assert_eq!(hub.downloads(), SHARDS);
-        assert_eq!(fs::read_to_string(&first).unwrap(), SHARDS[0]);
-        assert!(reports.is_sorted_by_key(|report| report.done));
-        assert_eq!(reports.last(), Some(&Progress { stage: Stage::Download, done: 62, total: 62 }));
-        assert_eq!(cached("Owner/Repo:Q8_0", cache.path()), Some(first.clone()));
-        assert_eq!(cached("owner/repo", cache.path()), None);
-
-        let default = get(&hub, "owner/repo", cache.path()).unwrap();
-        assert_eq!(hub.downloads(), ["m-Q4_K_M.gguf"]);
-        assert_eq!(cached("owner/repo:Q4_K_M", cache.path()), Some(default));
-
-        fs::remove_file(first.with_file_name("m-Q8_0-00002-of-00002.gguf")).unwrap();
-        assert_eq!(cached("owner/repo:Q8_0", cache.path()), None);
-    }
-
-    #[test]
-    fn a_broken_download_is_not_kept_and_the_next_run_fetches_only_the_rest() {
-        let (hub, cache) = (gguf_hub(), tempdir().unwrap());
-        hub.cut_short(Some(SHARDS[1]));
-        let error = get(&hub, "owner/repo:Q8_0", cache.path()).unwrap_err();
-        assert!(error.to_string().contains("00002.gguf arrived with 15 bytes, not 31"), "{error}");
-        assert_eq!(cached("owner/repo:Q8_0", cache.path()), None);
-        assert_eq!(hub.downloads(), SHARDS);
-        hub.cut_short(None);
-        get(&hub, "owner/repo:Q8_0", cache.path()).unwrap();
-        assert_eq!(hub.downloads(), [SHARDS[1]]);
-    }
-
-    #[test]
-    fn concurrent_callers_share_one_download() {
-        let (hub, cache) = (gguf_hub(), tempdir().unwrap());
-        std::thread::scope(|scope| {
-            for _ in 0..3 {
-                scope.spawn(|| get(&hub, "owner/repo:Q8_0", cache.path()).unwrap());
-            }
-        });
-        assert_eq!(hub.downloads(), SHARDS);
-    }
-
-    #[test]
-    fn a_checkpoint_is_imported_and_only_the_result_is_kept() {
-        let (hub, cache) = (checkpoint_hub("granitemoe"), tempdir().unwrap());
-        let file = get(&hub, "owner/repo", cache.path()).unwrap();
-        assert_eq!(hub.downloads(), ["config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json"]);
-        assert_eq!(Gguf::open(&file).unwrap().required::<&str>("general.name").unwrap(), "repo");
-        assert_eq!(Vec::from_iter(file_names(file.parent().unwrap()).unwrap()), ["repo-Q8_0.gguf"]);
-        assert_eq!(cached("owner/repo:q8_0", cache.path()), Some(file));
-    }
-
-    #[test]
-    fn what_cannot_be_used_is_refused_before_any_weights_are_fetched() {
-        let incomplete = Hub::serve([(SHARDS[0].to_owned(), vec![0])].into());
-        let cases = [
-            (gguf_hub(), "owner/repo:Q4_K", "one of Q4_K_M, Q8_0"),
-            (gguf_hub(), "owner/other", "no such file or public repository"),
-            (incomplete, "owner/repo", "lacks Q8_0/m-Q8_0-00002-of-00002.gguf"),
-            (Hub::serve([("../m.gguf".to_owned(), vec![0])].into()), "owner/repo", "neither a GGUF model"),
-            (checkpoint_hub("granitemoe"), "owner/repo:Q4_0", "only as Q8_0"),
-            (checkpoint_hub("llama"), "owner/repo", "\"llama\" cannot be imported"),
-        ];
-        for (hub, name, cause) in cases {
-            let message = get(&hub, name, tempdir().unwrap().path()).unwrap_err().to_string();
-            assert!(message.contains(name) && message.contains(cause), "{message}");
-            assert!(hub.downloads().iter().all(|file| file == import::CONFIG));
-        }
+        cache::publish(&draft, &self.drawer.record(quant))
     }
 }

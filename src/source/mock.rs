@@ -3,11 +3,16 @@
 use std::collections::BTreeMap;
 use std::io::{self, BufRead, BufReader, Write};
 use std::net::{SocketAddr, TcpListener, TcpStream};
+use std::ops::Range;
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 use hf_hub::HFClientBuilder;
 use serde_json::{Value as Json, json};
 
+use super::repository::Connection;
+
+pub const HEADER_BYTES: usize = 32 << 10;
 const COMMIT: &str = "0123456789012345678901234567890123456789";
 
 pub struct Hub {
@@ -18,8 +23,19 @@ pub struct Hub {
 #[derive(Default)]
 struct State {
     files: BTreeMap<String, Vec<u8>>,
-    downloads: Vec<String>,
-    cut_short: Option<&'static str>,
+    sent: BTreeMap<String, usize>,
+    fault: Option<Fault>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Fault {
+    /// Hangs up at the middle of every file.
+    Breaks,
+    /// Falls silent at the middle of the next file, once.
+    Stalls,
+    IgnoresRanges,
+    SendsTooMuch,
+    ListsHugeFiles,
 }
 
 impl Hub {
@@ -27,24 +43,37 @@ impl Hub {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         let state = Arc::new(Mutex::new(State { files, ..State::default() }));
         let hub = Self { address: listener.local_addr().unwrap(), state: state.clone() };
-        std::thread::spawn(move || listener.incoming().try_for_each(|stream| answer(&stream?, &state)));
+        std::thread::spawn(move || listener.incoming().flatten().for_each(|stream| _ = answer(&stream, &state)));
         hub
     }
 
     /// A client for this hub alone. It has a token of its own, so that the user's is not read.
-    pub fn client(&self) -> HFClientBuilder {
-        HFClientBuilder::new().endpoint(format!("http://{}", self.address)).token("test")
+    pub fn connection(&self) -> Connection {
+        let client = HFClientBuilder::new().endpoint(format!("http://{}", self.address)).token("test");
+        let stalls = self.state.lock().unwrap().fault == Some(Fault::Stalls);
+        Connection {
+            client,
+            patience: Duration::from_secs(if stalls { 2 } else { 60 }),
+            header_bytes: HEADER_BYTES as u64,
+        }
     }
 
-    /// The files sent since the last call.
-    pub fn downloads(&self) -> Vec<String> {
-        std::mem::take(&mut self.state.lock().unwrap().downloads)
+    /// The bytes sent of each file since the last call.
+    pub fn sent(&self) -> BTreeMap<String, usize> {
+        std::mem::take(&mut self.state.lock().unwrap().sent)
     }
 
-    /// Sends only half of this file from now on.
-    pub fn cut_short(&self, file: Option<&'static str>) {
-        self.state.lock().unwrap().cut_short = file;
+    pub fn set_fault(&self, fault: Option<Fault>) {
+        self.state.lock().unwrap().fault = fault;
     }
+}
+
+/// A body, of which only a part may be sent.
+struct Answer {
+    status: &'static str,
+    body: Vec<u8>,
+    sent: usize,
+    stalls: bool,
 }
 
 fn answer(mut stream: &TcpStream, state: &Mutex<State>) -> io::Result<()> {
@@ -52,25 +81,47 @@ fn answer(mut stream: &TcpStream, state: &Mutex<State>) -> io::Result<()> {
         BufReader::new(stream).lines().map_while(Result::ok).take_while(|line| !line.is_empty()).collect();
     let mut words = head.first().map_or("", String::as_str).split([' ', '?']);
     let (is_get, path) = (words.next() == Some("GET"), words.next().unwrap_or_default());
-    let body = state.lock().unwrap().body(path, is_get);
-    let (status, body) = body.map_or(("404 Not Found", Vec::new()), |body| ("200 OK", body));
+    let range = head.iter().find_map(|line| line.strip_prefix("range: bytes=")?.split_once('-'));
+    let range = range.map(|(first, last)| first.parse().unwrap()..last.parse::<usize>().unwrap() + 1);
+    let found = state.lock().unwrap().answer(path, is_get, range);
+    let Answer { status, body, sent, stalls } =
+        found.unwrap_or(Answer { status: "404 Not Found", body: Vec::new(), sent: 0, stalls: false });
     write!(stream, "HTTP/1.1 {status}\r\nContent-Length: {}\r\nConnection: close\r\n\r\n", body.len())?;
-    stream.write_all(if is_get { &body } else { &[] })
+    stream.write_all(&body[..sent])?;
+    if stalls {
+        io::copy(&mut stream, &mut io::sink())?;
+    }
+    Ok(())
 }
 
 impl State {
-    fn body(&mut self, path: &str, is_get: bool) -> Option<Vec<u8>> {
+    fn answer(&mut self, path: &str, is_get: bool, range: Option<Range<usize>>) -> Option<Answer> {
+        let json = |json: Json| {
+            let body = json.to_string().into_bytes();
+            Some(Answer { status: "200 OK", sent: body.len(), body, stalls: false })
+        };
         if path == "/api/models/owner/repo" {
-            return Some(json!({"id": "owner/repo", "sha": COMMIT}).to_string().into());
+            return json(json!({"id": "owner/repo", "sha": COMMIT}));
         }
         if path == format!("/api/models/owner/repo/tree/{COMMIT}") {
-            let entry =
-                |(path, bytes): (_, &Vec<u8>)| json!({"type": "file", "oid": path, "size": bytes.len(), "path": path});
-            return Some(self.files.iter().map(entry).collect::<Json>().to_string().into());
+            let entry = |(path, bytes): (_, &Vec<u8>)| {
+                let size = if self.fault == Some(Fault::ListsHugeFiles) { 1 << 60 } else { bytes.len() };
+                json!({"type": "file", "oid": path, "size": size, "path": path})
+            };
+            return json(self.files.iter().map(entry).collect());
         }
         let file = path.strip_prefix(&format!("/owner/repo/resolve/{COMMIT}/"))?;
-        self.downloads.extend(is_get.then(|| file.to_owned()));
-        let bytes = self.files.get(file)?;
-        Some(bytes[..if self.cut_short == Some(file) { bytes.len() / 2 } else { bytes.len() }].to_vec())
+        let mut bytes = self.files.get(file)?.clone();
+        bytes.extend((self.fault == Some(Fault::SendsTooMuch)).then_some(0));
+        let range = range.filter(|_| !matches!(self.fault, Some(Fault::IgnoresRanges | Fault::SendsTooMuch)));
+        let status = if range.is_some() { "206 Partial Content" } else { "200 OK" };
+        let (range, middle) = (range.unwrap_or(0..bytes.len()), bytes.len() / 2);
+        let is_cut = is_get && range.end > middle && matches!(self.fault, Some(Fault::Breaks | Fault::Stalls));
+        let stalls = self.fault.take_if(|fault| is_cut && *fault == Fault::Stalls).is_some();
+        let sent = if is_cut { middle.saturating_sub(range.start) } else { range.len() * usize::from(is_get) };
+        if is_get {
+            *self.sent.entry(file.to_owned()).or_default() += sent;
+        }
+        Some(Answer { status, body: bytes[range].to_vec(), sent, stalls })
     }
 }

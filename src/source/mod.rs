@@ -11,8 +11,14 @@ mod mock;
 mod name;
 #[cfg(feature = "download")]
 mod repository;
+pub mod shelf;
+#[cfg(all(test, feature = "download"))]
+mod tests;
+#[cfg(feature = "download")]
+mod transfer;
 
 use std::path::{Path, PathBuf};
+use std::sync::atomic::AtomicBool;
 
 use crate::{Progress, Result};
 use name::{HubName, Name};
@@ -37,22 +43,36 @@ pub fn default_cache_dir() -> PathBuf {
 /// # Errors
 /// If there is no such model, or it cannot be downloaded or imported.
 pub fn locate(name: Option<&str>, cache: &Path, progress: &mut dyn FnMut(Progress)) -> Result<PathBuf> {
+    locate_until(name, cache, progress, &AtomicBool::new(false))
+}
+
+fn locate_until(
+    name: Option<&str>,
+    cache: &Path,
+    progress: &mut dyn FnMut(Progress),
+    cancel: &AtomicBool,
+) -> Result<PathBuf> {
     match Name::parse(name)? {
         Name::File(file) => Ok(file.to_owned()),
-        Name::Folder(folder) => folder::locate(folder, cache, progress),
-        Name::Hub(name) => match cache::Shelf::of_repository(cache, name).recall(name.quant) {
+        Name::Folder(folder) => folder::locate(folder, cache, progress, cancel),
+        Name::Hub(name) => match cache::Drawer::of_repository(cache, name).recall(name.quant) {
             Some(file) => Ok(file),
-            None => download(name, cache, progress),
+            None => download(name, cache, progress, cancel),
         },
     }
 }
 
 #[cfg(feature = "download")]
-fn download(name: HubName, cache: &Path, progress: &mut dyn FnMut(Progress)) -> Result<PathBuf> {
-    hub::download(hf_hub::HFClient::builder(), name, cache, progress)
+fn download(name: HubName, cache: &Path, progress: &mut dyn FnMut(Progress), cancel: &AtomicBool) -> Result<PathBuf> {
+    hub::download(repository::Connection::default(), name, cache, progress, cancel)
 }
 
 #[cfg(not(feature = "download"))]
-fn download(name: HubName, _cache: &Path, _progress: &mut dyn FnMut(Progress)) -> Result<PathBuf> {
+fn download(
+    name: HubName,
+    _cache: &Path,
+    _progress: &mut dyn FnMut(Progress),
+    _cancel: &AtomicBool,
+) -> Result<PathBuf> {
     Err(name.error("there is no such file, and this build lacks the `download` feature"))
 }

@@ -4,7 +4,11 @@ use std::path::Path;
 use std::{fmt, fs};
 
 use super::DEFAULT_MODEL;
+use crate::gguf::ModelName;
 use crate::{Error, Result};
+
+/// Marks a publisher's variant of a quantization. Users may leave it out.
+pub const VARIANT: &str = "UD-";
 
 #[derive(Debug, PartialEq)]
 pub enum Name<'a> {
@@ -65,6 +69,13 @@ impl fmt::Display for HubName<'_> {
         write!(f, "{}/{}", self.owner, self.repo)?;
         self.quant.map_or(Ok(()), |quant| write!(f, ":{quant}"))
     }
+}
+
+/// What a user writes after the colon: the quantization with any variant's prefix, or else the title.
+pub fn label(model: ModelName<'_>) -> &str {
+    let Some(quant) = model.quant() else { return model.title() };
+    let before = model.stem[..quant.start].to_ascii_uppercase();
+    &model.stem[before.strip_suffix(VARIANT).map_or(quant.start, str::len)..quant.end]
 }
 
 #[cfg(test)]

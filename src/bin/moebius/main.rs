@@ -6,6 +6,7 @@ mod info;
 mod input;
 mod run;
 mod setup;
+mod shelf;
 mod terminal;
 mod tune;
 
@@ -36,6 +37,12 @@ struct Cli {
 enum Command {
     /// Chat in the terminal, or answer one prompt
     Run(run::Run),
+    /// Download a model, or go on with its download, and print its file
+    Pull(ModelName),
+    /// Show the models in the caches of moebius, Hugging Face, LM Studio and llama.cpp
+    List,
+    /// Delete models that moebius fetched
+    Rm(shelf::Remove),
     /// Write the logits at every position as little-endian f32
     Logits(evaluate::Logits),
     /// Turn standard input, as plain text, into a JSON array of token ids
@@ -66,6 +73,9 @@ fn main() -> ExitCode {
     }
     let outcome = match command.unwrap_or(Command::Run(run)) {
         Command::Run(run) => run.execute(&setup),
+        Command::Pull(model) => shelf::pull(&model, &setup),
+        Command::List => shelf::list(&setup),
+        Command::Rm(remove) => remove.execute(&setup),
         Command::Logits(logits) => logits.execute(&setup),
         Command::Tokenize(model) => evaluate::tokenize(&model, &setup),
         Command::Perplexity(perplexity) => perplexity.execute(&setup),
