@@ -174,13 +174,7 @@ impl Site {
             (Class::Apple, Stage::Down) => 8,
             (Class::Apple, Stage::GateUp) if sixteens => 16,
             (Class::Apple, _) => 32.max((1 << 14) / (self.rows * self.streams)),
-            (Class::Wide, Stage::Down) => {
-                if self.units() % 8 == 0 {
-                    (self.units() / 3).clamp(8, 32)
-                } else {
-                    (self.units() / 2).clamp(8, 32)
-                }
-            }
+            (Class::Wide, Stage::Down) => (self.units() / 2).clamp(8, 32),
             (Class::Wide, Stage::GateUp) => 16.max((1 << 17) / self.rows),
             (Class::Wide, _) => {
                 16.max((if self.rows <= 4096 { 1 << 19 } else { 3 << 16 }) / (self.rows * self.streams))
@@ -215,9 +209,9 @@ impl Site {
             (Class::Wide, Stage::Down) => capacity.min(2) * if self.formats[0].bytes(256) < 128 { 2 } else { 1 },
         };
         let counts = self.team_counts(lanes, fused);
-        let whole_subgroups = counts.iter().find(|&teams| (teams * lanes).is_multiple_of(32));
-        let teams =
-            *whole_subgroups.or(counts.last().filter(|_| fused && self.stage == Stage::Down)).unwrap_or(&counts[0]);
+        // A fused down product ends on few threads, which more rows to a workgroup keep busier.
+        let most = if class == Class::Wide && fused && self.stage == Stage::Down { 50 / lanes } else { 0 };
+        let teams = *counts.iter().rfind(|&&teams| teams <= most).unwrap_or(&counts[0]);
         let tile = |rows| Tile { lanes, rows, teams, group, fused, staged: false };
         let fitting = [8, 4, 2]
             .map(tile)

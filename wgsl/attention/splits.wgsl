@@ -1,5 +1,5 @@
 // A token's entries are cut into chunks, and chunk c goes to split c % SPLITS. Up to SHALLOW entries, a workgroup
-// takes one head and a long chunk, which is quickest; beyond, several heads share each read of the cache.
+// takes one head, which is quickest; beyond, several heads share each read of the cache.
 // The order of every sum thus depends on the token's position alone.
 const SPLITS = {{splits}}u;
 const SHALLOW = {{shallow}}u;

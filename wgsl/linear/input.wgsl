@@ -20,7 +20,8 @@ fn publish_scales(thread: u32) { if thread < {{count}} { x_scales[first_token * 
 var<storage, read> x_scales: array<f32>; // [tokens][streams]
 var<workgroup> scales: array<f32, {{count}}>;
 
-fn begin_input(thread: u32) { if thread < {{count}} { scales[thread] = x_scales[first_token * {{x.streams}} + thread]; } }
+// Without a branch around the load, so that it can go out together with others.
+fn begin_input(thread: u32) { scales[thread % {{count}}] = x_scales[first_token * {{x.streams}} + thread % {{count}}]; }
 fn input_scale(token: u32, stream: u32) -> f32 { return scales[token * {{x.streams}} + stream]; }
   #else
 fn begin_input(thread: u32) {}

@@ -9,13 +9,15 @@
 #include "lib/math.wgsl"
 
 #set threads = tile.teams * tile.lanes * x.streams
-const THREADS = {{threads}}u;
+// Where workgroups are few, further threads measure a lone token's RMS while the others multiply.
+#set spare = 64 if x.norm == "measure" and tile.group * x.streams == 1 and threads % 32 == 0 and jobs[-1].groups.end <= 2048 else 0
+const THREADS = {{threads + spare}}u;
 const ROWS = {{tile.teams * tile.rows}}u; // of a workgroup
 
-{{ declare(tensors, codebooks, tile.staged, threads) }}
+{{ declare(tensors, codebooks, tile.staged, threads + spare) }}
 {{ steps() }}
 {{ totals("sums", tile, tile.group, jobs | map(attribute="matrices") | map("length") | max, tile.teams, x.streams) }}
-{{ input(x, threads, tile.group) }}
+{{ input(x, spare or threads, tile.group) }}
 
 #for job in jobs
   #set J = job.name
@@ -71,7 +73,9 @@ fn {{J}}_finish(row: u32, item: u32, inputs: vec4<f32>) {
 
 fn {{J}}(thread: u32, first: u32) {
     var inputs = {{J}}_inputs(first, thread);
-    {{J}}_dot(thread, first + thread / {{tile.lanes * x.streams}} * {{tile.rows}}, {{job.rows - 1}}, array({% for t in range(tile.group) %}first_token + {{t}}, {% endfor %}));
+    if thread < {{threads}} {
+        {{J}}_dot(thread, first + thread / {{tile.lanes * x.streams}} * {{tile.rows}}, {{job.rows - 1}}, array({% for t in range(tile.group) %}first_token + {{t}}, {% endfor %}));
+    }
     workgroupBarrier();
     for (var item = thread; item < ROWS * {{copies * tile.group}}; item += THREADS) {
         if item != thread { inputs = {{J}}_inputs(first, item); }
@@ -87,7 +91,7 @@ fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) t
     let group = index / {{tokens // tile.group}};
     first_token = index % {{tokens // tile.group}} * {{tile.group}};
     stage_codebooks(thread);
-    begin_input(thread);
+    {{"if thread >= " ~ threads ~ " { begin_input(thread - " ~ threads ~ "); }" if spare else "begin_input(thread);"}}
 #for job in jobs
     {{"" if loop.first else "else "}}if group < {{job.groups.end}} { {{job.name}}(thread, (group - {{job.groups.start}}) * ROWS); }
 #endfor

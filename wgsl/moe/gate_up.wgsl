@@ -44,10 +44,10 @@ fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) t
     }
 #endif
     let leader = id.y - {{shared.grid_rows if shared else 0}};
-    begin_input(THREADS - 1 - thread);
 #if tile.fused
     let token = leader / TOP_K;
     let keys = load_keys(thread, token, 1);
+    begin_input(thread);
     copy_codebooks(thread);
   #for first in range(0, x.width // 4, threads) if x_staged
     if {{first}} + thread < {{x.width // 4}} { own_x[{{first}} + thread] = x[token * {{x.width // 4}} + {{first}} + thread]; }
@@ -64,6 +64,7 @@ fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) t
     let group = Group(expert, slot_of(expert), 0.0, 1, vec2(leader));
 #else
     let group = groups[leader];
+    begin_input(thread);
     if group.count == 0 { return; }
     stage_codebooks(thread);
 #endif

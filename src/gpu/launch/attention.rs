@@ -9,7 +9,7 @@ use crate::graph::{Attention, HeadNorm, Pairing, Reach};
 
 /// Entries that a workgroup attends to at a time: see `wgsl/attention/splits.wgsl`.
 const SHALLOW_CHUNK: usize = 128;
-const DEEP_CHUNK: usize = 64;
+const DEEP_CHUNK: usize = 256;
 
 pub fn norm(norm: Option<&HeadNorm>) -> Json {
     norm.map(|norm| json!({ "epsilon": norm.epsilon })).into()
@@ -73,8 +73,8 @@ impl Planner<'_> {
             Class::Apple => (256, 16, 4),
             Class::Wide => (1024, 64, 8),
         };
-        let splits =
-            most_entries.div_ceil(if most_entries > shallow { DEEP_CHUNK } else { SHALLOW_CHUNK }).min(most_splits);
+        let deep_splits = if most_entries > shallow { most_entries.div_ceil(DEEP_CHUNK).min(most_splits) } else { 0 };
+        let splits = deep_splits.max(most_entries.min(shallow).div_ceil(SHALLOW_CHUNK));
         let entries = move |extent: Extent| extent.depth.min(most_entries);
 
         let (written, out) = self.write(op.out);
@@ -102,7 +102,6 @@ impl Planner<'_> {
             for (name, value) in [
                 ("key_heads", key_heads.into()),
                 ("page", page.into()),
-                ("deep", deep.into()),
                 ("together", together.into()),
                 ("q_norm", norm(op.q_norm.as_ref())),
                 ("k_norm", norm(op.k_norm.as_ref())),
@@ -111,7 +110,8 @@ impl Planner<'_> {
             ] {
                 parameters[name] = value;
             }
-            self.launch("attention", "attention/attend.wgsl", parameters, bindings.clone(), move |extent| {
+            let kernel = if deep { "attention/deep.wgsl" } else { "attention/shallow.wgsl" };
+            self.launch("attention", kernel, parameters, bindings.clone(), move |extent| {
                 let deepest = entries(extent);
                 // Of several tokens, only the deepest is known.
                 let used = match (deep, deepest > shallow) {

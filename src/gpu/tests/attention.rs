@@ -84,18 +84,32 @@ fn head_shapes_match() {
 #[test]
 fn long_contexts_match() {
     let graph = Layer { heads: 2, key_heads: 1, size: 16, rotated: 8, extras: false, ..PLAIN }.graph();
-    let script = Script::random(&graph, 2200, 1);
+    let script = Script::random(&graph, 4200, 1);
     let expected = script.on_cpu(&graph);
     for gpu in GPUS.iter() {
         let mut narrow = gpu.clone();
         narrow.target.class = crate::gpu::tiles::Class::Apple;
-        script.check_executor(
-            "long",
-            &mut guarded(&narrow, &graph),
-            &expected,
-            &[&[8], &[8, 8, 8, 8, 8, 8, 7, 1]],
-            TOLERANCE,
-        );
+        script.check_executor("long", &mut guarded(&narrow, &graph), &expected, &[&[8]], TOLERANCE);
+    }
+}
+
+/// Windows straddle the depth from which heads go together, at 256 positions on Apple's tiles.
+#[test]
+fn deep_heads_match() {
+    for (heads, size) in [(6, 256), (3, 40)] {
+        let graph = Layer { heads, key_heads: 1, size, rotated: 8, extras: true, ..PLAIN }.graph();
+        let script = Script::random(&graph, 270, 1);
+        for gpu in GPUS.iter() {
+            let mut narrow = gpu.clone();
+            narrow.target.class = crate::gpu::tiles::Class::Apple;
+            script.check_executor(
+                "deep",
+                &mut guarded(&narrow, &graph),
+                &script.on_cpu(&graph),
+                &[&[8], &[7]],
+                TOLERANCE,
+            );
+        }
     }
 }
 

@@ -1,0 +1,56 @@
+// Attention of one head over one chunk, spread as widely as it goes: four threads score an entry.
+#from "attention/shares.wgsl" import sum_shares
+#from "lib/reduce.wgsl" import across_workgroup, team_sum
+const CHUNK = {{chunks.shallow}}u;
+const THREADS = 4 * CHUNK;
+#include "attention/begin.wgsl"
+
+#set shares = [4 * chunks.shallow // (size // 8), chunks.shallow] | min
+#set value_loads = (chunks.shallow + shares - 1) // shares
+{{ sum_shares(4 * chunks.shallow, shares) }}
+{{ across_workgroup(4 * chunks.shallow, "f32") }}
+var<workgroup> chunk_weights: array<f32, CHUNK>;
+
+@compute @workgroup_size(THREADS)
+fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) thread: u32) {
+    let position = window.tokens[id.z].position;
+    if id.y >= split_count(position) || is_deep(position) { return; }
+    begin(thread, id);
+    let filled = min(entry_count(position) - id.y * CHUNK, CHUNK);
+
+    // Asked for now, the values arrive while the scores are worked out.
+#for i in range(value_loads)
+    let entry{{i}} = {{i}} * SHARES + thread / PIECES;
+    var value{{i}}: vec4<u32>;
+    if entry{{i}} < filled { value{{i}} = values[chunk_cells[entry{{i}}].y + thread % PIECES]; }
+#endfor
+    let seen = thread / 4 < filled;
+    var dot = 0.0;
+    if seen {
+#for piece in range(0, size // 8, 4)
+        let key{{piece}} = key_piece(chunk_cells[thread / 4], {{piece}} + thread % 4);
+#endfor
+#for piece in range(0, size // 8, 4)
+        dot = dot_piece(unpack(key{{piece}}), queries[{{piece}} + thread % 4], dot);
+#endfor
+    }
+    {{ team_sum("dot", 4) }}
+    let top = all_max(thread, select(LOWEST, dot * {{scale}}, seen));
+    let own = select(0.0, bounded_exp(fma(dot, {{scale}}, -top)), seen && thread % 4 == 0);
+    if thread % 4 == 0 { chunk_weights[thread / 4] = own; }
+    let weight = all_sum(thread, own);
+
+    var share = Piece();
+#for i in range(value_loads)
+    if entry{{i}} < filled { share = add_scaled(share, chunk_weights[entry{{i}}], unpack(value{{i}})); }
+#endfor
+    let sum = sum_shares(thread, share);
+    if !has_component(thread) { return; }
+    if split_count(position) == 1 {
+        store_result(id.z, id.x, thread / SHARERS, sum, top, weight);
+    } else {
+        let partial = (id.z * HEADS + id.x) * SPLITS + id.y;
+        partial_sums[partial * SIZE + thread / SHARERS] = sum;
+        if thread == 0 { partial_weights[partial] = vec2(top, weight); }
+    }
+}
