@@ -60,7 +60,7 @@ pub struct Tile {
     pub group: usize,
     /// A dense product measures its input's RMS, gate/up routes, or down combines. Experts are then not grouped.
     pub fused: bool,
-    /// Codebooks, and a fused gate/up's input, are copied to workgroup memory.
+    /// Codebooks are copied to workgroup memory.
     pub staged: bool,
 }
 
@@ -97,8 +97,8 @@ impl Site {
         self.columns / self.streams / UNIT
     }
 
-    fn can_stage(&self, fused: bool) -> bool {
-        (fused && self.stage == Stage::GateUp) || self.formats.iter().any(|format| !format.codebook().is_empty())
+    fn has_codebook(&self) -> bool {
+        self.formats.iter().any(|format| !format.codebook().is_empty())
     }
 
     /// Lane counts that cover a row in one step or a few, with hardly a lane idle, and the usual powers of two.
@@ -152,7 +152,7 @@ impl Site {
                         let tile = Tile { lanes, rows, teams, group, fused, staged: false };
                         if rows == 1 || self.has_room_for(&tile) {
                             tiles.push(tile);
-                            tiles.extend(self.can_stage(fused).then_some(Tile { staged: true, ..tile }));
+                            tiles.extend(self.has_codebook().then_some(Tile { staged: true, ..tile }));
                         }
                     }
                 }

@@ -1,5 +1,6 @@
 // How a workgroup starts on `together` heads that share a key head (x), one split (y) and one token (z): it prepares
 // their queries, and caches the window's keys and values that it will read. Other workgroups may write the same bits.
+// The kernel defines `keep_fresh` and `note_position`, and sees to it that it reads those keys and values safely.
 #from "attention/cells.wgsl" import cells
 #from "attention/heads.wgsl" import pieces, rotated
 #include "lib/math.wgsl"
@@ -36,18 +37,24 @@ fn cache_window(thread: u32, id: vec3<u32>, of_key: bool) {
     let other = window.tokens[id.z].first + thread / HEAD_THREADS;
     if other > id.z { return; }
     let position = window.tokens[other].position;
-#if reach.kind == "all"
-    if position / CHUNK % SPLITS != id.y { return; }
-#endif
     let piece = thread % HEAD_THREADS;
     let head = other * KEY_HEADS + key_head_of(id);
     let at = cell(window.tokens[id.z].sequence, key_head_of(id), position);
+    var packed: vec4<u32>;
     if of_key {
-        let rotated = key(head, other, piece);
-        if piece < PIECES { keys[at.x + piece * PAGE] = pack(rotated); }
+        packed = pack(key(head, other, piece));
+        if piece < PIECES { keys[at.x + piece * PAGE] = packed; }
     } else if piece < PIECES {
-        values[at.y + piece] = pack(Piece(v[2 * (head * PIECES + piece)], v[2 * (head * PIECES + piece) + 1]));
+        packed = pack(Piece(v[2 * (head * PIECES + piece)], v[2 * (head * PIECES + piece) + 1]));
+        values[at.y + piece] = packed;
     }
+    keep_fresh(thread, packed, of_key);
+}
+
+// The window's positions can only be among a token's last entries. Does this split hold any of those?
+fn meets_window(id: vec3<u32>) -> bool {
+    let last = entry_count(window.tokens[id.z].position) - 1;
+    return last / CHUNK % SPLITS == id.y || (last - min(last, id.z - window.tokens[id.z].first)) / CHUNK % SPLITS == id.y;
 }
 
 // Fills `chunk_cells` for the chunk from `start` on. Entries past the end stand on the last one.
@@ -55,6 +62,7 @@ fn locate(entry: u32, id: vec3<u32>, start: u32) {
     let position = window.tokens[id.z].position;
     let seen = entry_position(id.z, position, min(start + entry, entry_count(position) - 1));
     chunk_cells[entry] = cell(window.tokens[id.z].sequence, key_head_of(id), seen);
+    note_position(entry, id, seen);
 }
 
 // Also locates the first chunk. Each of the four jobs starts on other subgroups, as far as there are enough.
@@ -64,10 +72,11 @@ fn begin(thread: u32, id: vec3<u32>) {
         let kept = f32(thread % HEAD_THREADS < PIECES);
         queries[thread] = Piece(piece.low * kept, piece.high * kept);
     }
-    cache_window((thread + THREADS / 2) % THREADS, id, true);
-    cache_window((thread + THREADS * 3 / 4) % THREADS, id, false);
+    if meets_window(id) {
+        cache_window((thread + THREADS / 2) % THREADS, id, true);
+        cache_window((thread + THREADS * 3 / 4) % THREADS, id, false);
+    }
     if THREADS - 1 - thread < CHUNK { locate(THREADS - 1 - thread, id, id.y * CHUNK); }
-    storageBarrier();
     workgroupBarrier();
 }
 

@@ -15,6 +15,10 @@ var<workgroup> chunk_weights: array<vec4<f32>, {{sets}} * CHUNK>; // [head / 4][
 var<workgroup> tops: array<atomic<i32>, {{together}}>;
 var<workgroup> fades: array<f32, {{together}}>;
 
+// The window's keys and values are read back from the cache.
+fn keep_fresh(thread: u32, packed: vec4<u32>, of_key: bool) {}
+fn note_position(entry: u32, id: vec3<u32>, position: u32) {}
+
 // Its own inverse.
 fn sortable(bits: i32) -> i32 { return bits ^ ((bits >> 31) & 0x7fffffff); }
 fn top_of(head: u32) -> f32 { return bitcast<f32>(sortable(atomicLoad(&tops[head]))); }
@@ -80,6 +84,7 @@ fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) t
     if id.y >= split_count(position) || !is_deep(position) { return; }
     if thread < {{together}} { atomicStore(&tops[thread], sortable(bitcast<i32>(f32(LOWEST)))); }
     begin(thread, id);
+    if meets_window(id) { storageBarrier(); }
 
     let count = entry_count(position);
     for (var start = id.y * CHUNK; start < count; start += SPLITS * CHUNK) {

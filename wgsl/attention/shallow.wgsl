@@ -11,6 +11,16 @@ const THREADS = 4 * CHUNK;
 {{ across_workgroup(4 * chunks.shallow, "f32") }}
 var<workgroup> chunk_weights: array<f32, CHUNK>;
 
+// The window's keys and values come from here, since a barrier on the cache itself takes over a microsecond.
+var<workgroup> fresh: array<vec4<u32>, 2 * MAX_WINDOW * HEAD_THREADS>; // [value, key][token][piece]
+var<workgroup> chunk_fresh: array<i32, CHUNK>; // an entry's token there; negative for earlier ones
+
+fn keep_fresh(thread: u32, packed: vec4<u32>, of_key: bool) { fresh[u32(of_key) * MAX_WINDOW * HEAD_THREADS + thread] = packed; }
+
+fn note_position(entry: u32, id: vec3<u32>, position: u32) {
+    chunk_fresh[entry] = i32(position) - i32(window.tokens[window.tokens[id.z].first].position);
+}
+
 @compute @workgroup_size(THREADS)
 fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) thread: u32) {
     let position = window.tokens[id.z].position;
@@ -22,14 +32,21 @@ fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) t
 #for i in range(value_loads)
     let entry{{i}} = {{i}} * SHARES + thread / PIECES;
     var value{{i}}: vec4<u32>;
-    if entry{{i}} < filled { value{{i}} = values[chunk_cells[entry{{i}}].y + thread % PIECES]; }
+    let token{{i}} = chunk_fresh[min(entry{{i}}, CHUNK - 1)];
+    if entry{{i}} < filled && token{{i}} < 0 { value{{i}} = values[chunk_cells[entry{{i}}].y + thread % PIECES]; }
 #endfor
     let seen = thread / 4 < filled;
     var dot = 0.0;
     if seen {
+        let token = chunk_fresh[thread / 4];
 #for piece in range(0, size // 8, 4)
-        let key{{piece}} = key_piece(chunk_cells[thread / 4], {{piece}} + thread % 4);
+        var key{{piece}} = fresh[(MAX_WINDOW + u32(max(token, 0))) * HEAD_THREADS + {{piece}} + thread % 4];
 #endfor
+        if token < 0 {
+#for piece in range(0, size // 8, 4)
+            key{{piece}} = key_piece(chunk_cells[thread / 4], {{piece}} + thread % 4);
+#endfor
+        }
 #for piece in range(0, size // 8, 4)
         dot = dot_piece(unpack(key{{piece}}), queries[{{piece}} + thread % 4], dot);
 #endfor
@@ -42,7 +59,10 @@ fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) t
 
     var share = Piece();
 #for i in range(value_loads)
-    if entry{{i}} < filled { share = add_scaled(share, chunk_weights[entry{{i}}], unpack(value{{i}})); }
+    if entry{{i}} < filled {
+        if token{{i}} >= 0 { value{{i}} = fresh[u32(token{{i}}) * HEAD_THREADS + thread % PIECES]; }
+        share = add_scaled(share, chunk_weights[entry{{i}}], unpack(value{{i}}));
+    }
 #endfor
     let sum = sum_shares(thread, share);
     if !has_component(thread) { return; }

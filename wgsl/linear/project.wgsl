@@ -10,7 +10,7 @@
 
 #set threads = tile.teams * tile.lanes * x.streams
 // Where workgroups are few, further threads measure a lone token's RMS while the others multiply.
-#set spare = 64 if x.norm == "measure" and tile.group * x.streams == 1 and threads % 32 == 0 and jobs[-1].groups.end <= 2048 else 0
+#set spare = 64 if x.norm == "measure" and tile.group * x.streams == 1 and threads % 32 == 0 and jobs[-1].groups.end <= 256 else 0
 const THREADS = {{threads + spare}}u;
 const ROWS = {{tile.teams * tile.rows}}u; // of a workgroup
 

@@ -27,10 +27,7 @@ var<storage, read_write> hidden: array<f32>; // [tokens][TOP_K][WIDTH], interlea
 {{ steps() }}
 {{ totals("sums", tile, group_size, 2, tile.teams, x.streams) }}
 {{ input(x, threads, tokens) }}
-// With one token, a staged tile also keeps its input in workgroup memory, where it is every pair's row 0.
-#set x_staged = tile.fused and tile.staged and x.width <= 3072
-var<workgroup> own_x: array<vec4<f32>, {{x.width // 4}}>;
-{{ grouped("multiply", tile, [gate, up], "own_x" if x_staged else "x", x.width, x.streams, group_size, 256 if x_staged else top_k) }}
+{{ grouped("multiply", tile, [gate, up], "x", x.width, x.streams, group_size, top_k) }}
 #if shared
   #include "moe/shared.wgsl"
 #endif
@@ -49,9 +46,6 @@ fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) t
     let keys = load_keys(thread, token, 1);
     begin_input(thread);
     copy_codebooks(thread);
-  #for first in range(0, x.width // 4, threads) if x_staged
-    if {{first}} + thread < {{x.width // 4}} { own_x[{{first}} + thread] = x[token * {{x.width // 4}} + {{first}} + thread]; }
-  #endfor
     choose_by(thread, token, 1, keys);
     // The last workgroup of a row has no rows. One of those writes the groups for the down product.
     if id.x == {{across - 1}} {
