@@ -22,6 +22,14 @@ pub enum Error {
         /// What is wrong with it.
         cause: String,
     },
+    /// A file is no saved chat, or not one that this model can take.
+    #[error("{}: {cause}", path.display())]
+    SavedChat {
+        /// The file.
+        path: PathBuf,
+        /// What is wrong with it.
+        cause: String,
+    },
     /// A model could not be fetched.
     #[error("cannot download {name}: {cause}")]
     Download {

@@ -36,6 +36,11 @@ impl Sampling {
         let first = scramble(self.seed as u32 ^ scramble(position as u32));
         [first, scramble(((self.seed >> 32) as u32).wrapping_add(first))]
     }
+
+    /// Draws at position `to` as this does at `from`.
+    pub(crate) fn moved(self, from: usize, to: usize) -> Self {
+        Self { seed: self.seed ^ u64::from(scramble(from as u32) ^ scramble(to as u32)), ..self }
+    }
 }
 
 /// A bijection in which each bit of `x` affects every bit of the result.
@@ -91,6 +96,8 @@ pub struct Output {
     pub samples: Vec<Option<u32>>,
     /// `[token][output width]`
     pub values: Vec<f32>,
+    /// `[token][tap width]`, if the graph has a tap and the window of up to [`MAX_WINDOW`] tokens wanted anything.
+    pub taps: Vec<f32>,
 }
 
 /// One dispatch, or one op on the CPU.

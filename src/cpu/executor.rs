@@ -36,7 +36,8 @@ impl CpuExecutor {
     pub fn new(graph: Arc<Graph>) -> Self {
         let reads =
             graph.ops.iter().enumerate().flat_map(|(index, op)| op.reads().into_iter().map(move |x| (x, index)));
-        let last_reads = reads.chain([(graph.output, graph.ops.len())]).collect();
+        let last_reads =
+            reads.chain(graph.tap.into_iter().chain([graph.output]).map(|kept| (kept, graph.ops.len()))).collect();
         Self {
             graph,
             last_reads,
@@ -89,6 +90,9 @@ impl CpuExecutor {
                 let draw = |(index, token): (_, &Token)| sample(&narrowed(index), &token.sampling, token.position);
                 output.samples = window.tokens.par_iter().enumerate().map(draw).collect();
             }
+        }
+        if let Some(tap) = graph.tap.filter(|_| window.want != Want::Nothing) {
+            output.taps = pass.values.all(tap).into_iter().flatten().map(|&x| x as f32).collect();
         }
         self.previous_samples.clone_from(&output.samples);
         Ok(output)

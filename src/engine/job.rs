@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::time::Instant;
 
 use super::chat::ChatId;
-use super::draft::{Costs, Lookup, Record};
+use super::draft::{Lookup, Record};
 use super::reply::Outlet;
 use super::request::Request;
 use super::steering::Steering;
@@ -25,11 +25,13 @@ pub(super) struct Job<'a> {
     pub fed: usize,
     /// The lengths at which the prompt's state is to be kept, the last first.
     pub checkpoints: Vec<usize>,
+    /// Those that are worth a place on disk, the first first.
+    pub lasting: Vec<usize>,
     pub reuses: bool,
     /// Whether its state is fit to keep.
     pub is_sound: bool,
     pub counts: Counts,
-    sampling: Sampling,
+    pub sampling: Sampling,
     steering: Option<Steering>,
     transcript: Option<Transcript<'a>>,
     /// The most tokens to generate, and the reason that it gives.
@@ -37,7 +39,7 @@ pub(super) struct Job<'a> {
     budget: Option<usize>,
     /// Tokens that take the place of the next samples.
     forced: VecDeque<u32>,
-    drafting: Drafting,
+    pub drafting: Drafting,
     lookup: Lookup,
     /// Of short matches and of long ones.
     records: [Record; 2],
@@ -67,6 +69,7 @@ impl<'a> Job<'a> {
             chat,
             fed: 0,
             checkpoints: Vec::new(),
+            lasting: Vec::new(),
             reuses: options.reuse,
             is_sound: true,
             counts: Counts { prompt: prompt.len(), queue_time: made.elapsed(), ..Counts::default() },
@@ -104,13 +107,16 @@ impl<'a> Job<'a> {
         let ids = self.reusable();
         let opens_turn = |id| self.transcript.as_ref().is_some_and(|text| text.tokenizer.opens_turn(id));
         let turns: Vec<usize> = (1..=ids.len()).filter(|&length| opens_turn(ids[length - 1])).collect();
-        let mut lengths = vec![fork, turns.last().copied().unwrap_or(ids.len())];
-        lengths.extend(turns.get(1).into_iter().chain(turns.iter().skip(1).nth_back(1)));
+        let mut lasting = vec![fork, turns.last().copied().unwrap_or(ids.len())];
+        lasting.extend(turns.get(1));
+        lasting.sort_unstable();
+        let mut lengths = lasting.clone();
+        lengths.extend(turns.iter().skip(1).nth_back(1));
         lengths.extend((0..ids.len()).step_by(CHECKPOINT_GAP));
         lengths.retain(|&length| length > self.fed);
         lengths.sort_unstable_by(|a, b| b.cmp(a));
         lengths.dedup();
-        self.checkpoints = lengths;
+        (self.checkpoints, self.lasting) = (lengths, lasting);
     }
 
     /// The ids that have been fed, but for drafts and a sample that the host has yet to see.
@@ -146,14 +152,15 @@ impl<'a> Job<'a> {
         self.steering.is_none() && self.forced.is_empty() && self.counts.generated + 1 < self.limit.0
     }
 
-    /// The tokens worth guessing after `known` that the window must feed anyway.
-    pub fn drafts(&self, known: usize, costs: &Costs) -> &[u32] {
-        let Some((guess, is_long)) = self.guess.as_ref().filter(|_| self.forced.is_empty()) else { return &[] };
-        let most = (MAX_WINDOW - known).min(self.limit.0 - self.counts.generated - 1).min(guess.len());
-        &guess[..match self.drafting {
-            Drafting::Fixed(length) => length.min(most),
-            _ => costs.best_length(known, most, self.records[usize::from(*is_long)], 0.0),
-        }]
+    /// The most drafts that may follow `known` tokens in a window.
+    pub fn draft_room(&self, known: usize) -> usize {
+        let may_draft = self.drafting != Drafting::Off && self.forced.is_empty();
+        if may_draft { (MAX_WINDOW - known).min(self.limit.0 - self.counts.generated - 1) } else { 0 }
+    }
+
+    /// What the look-up expects next, and how it has fared with such matches.
+    pub fn guess(&self) -> Option<(&[u32], Record)> {
+        self.guess.as_ref().map(|(guess, is_long)| (&guess[..], self.records[usize::from(*is_long)]))
     }
 
     /// Numbers `ids` from the next position on, and counts them as fed.

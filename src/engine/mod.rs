@@ -19,6 +19,7 @@ mod request;
 mod scheduler;
 mod sequence;
 mod steering;
+mod store;
 #[cfg(test)]
 mod tests;
 mod transcript;
@@ -30,6 +31,6 @@ pub use evaluate::{Logits, Perplexity};
 pub use event::{Counts, EndReason, Event, Odds, Summary, Token};
 pub use file::{FormatShare, ModelFile, ModelInfo};
 pub use model::Model;
-pub use options::{Drafting, Effort, LoadOptions, Penalties, ReplyOptions, Thinking, ToolChoice};
+pub use options::{Drafting, Effort, LoadOptions, Mtp, Penalties, PromptCache, ReplyOptions, Thinking, ToolChoice};
 pub use reply::Reply;
 pub use worker::Activity;

@@ -2,11 +2,15 @@
 
 use std::sync::Arc;
 
+use super::draft::Predictor;
 use super::prefixes::Prefixes;
 use super::scheduler::Parts;
+use super::store::{Folder, Origin};
 use super::worker::Worker;
-use super::{Activity, Device, DeviceChoice, LoadOptions, ModelFile, ModelInfo};
+use super::{Activity, Device, DeviceChoice, LoadOptions, ModelFile, ModelInfo, Mtp};
+use crate::gguf::Gguf;
 use crate::gpu::Memory;
+use crate::models::{Architecture, DraftBlock};
 use crate::{Error, Progress, Result, models};
 
 /// A model's weights on a device. Clones share them, and any thread may use them.
@@ -44,7 +48,7 @@ impl Model {
         options: &LoadOptions,
         progress: &mut dyn FnMut(Progress),
     ) -> Result<Self> {
-        let architecture = models::build(&file.gguf)?;
+        let mut architecture = models::build(&file.gguf)?;
         let info = file.describe(&architecture);
         let context = options.context.unwrap_or(info.context);
         if !(1..=info.context).contains(&context) {
@@ -53,9 +57,15 @@ impl Model {
         let weights: u64 = info.formats.iter().map(|share| share.bytes).sum();
         let budget = options.chat_memory.unwrap_or((weights / 4).max(256 << 20));
         let prefixes = Prefixes::new(architecture.graph.can_rewind(), budget);
+        let block = draft_block(&file, &architecture, &options.mtp)?;
+        architecture.graph.tap = architecture.graph.hidden.filter(|_| block.is_some());
         let executor = device.load(architecture.graph, options, progress)?;
+        let load = |DraftBlock { graph, joiner }| Ok(Predictor::new(device.load(graph, options, progress)?, joiner));
+        let predictor = unless_optional(block.map(load).transpose(), &options.mtp)?;
+        let open = |cache| Folder::open(cache, Origin::new(&file.gguf, &executor.layout()), prefixes.can_rewind);
+        let folder = options.prompt_cache.as_ref().map(open).transpose()?;
         let file = Arc::new(file);
-        let worker = Worker::spawn(file.clone(), Parts { executor, prefixes, context })?;
+        let worker = Worker::spawn(file.clone(), Parts { executor, prefixes, context, folder, predictor })?;
         Ok(Self(Arc::new(Loaded { file, info, device: device.clone(), context, worker })))
     }
 
@@ -120,4 +130,26 @@ impl Model {
             None => Ok(()),
         }
     }
+}
+
+fn draft_block(file: &ModelFile, model: &Architecture, mtp: &Mtp) -> Result<Option<DraftBlock>> {
+    match mtp {
+        Mtp::Off => Ok(None),
+        Mtp::Own => unless_optional(models::draft_block(&file.gguf, &file.gguf, model), mtp),
+        Mtp::File(path) => {
+            let block = models::draft_block(&Gguf::open(path)?, &file.gguf, model)?;
+            block.map(Some).ok_or_else(|| Error::model(path, "has no MTP block"))
+        }
+    }
+}
+
+/// A model runs without its own draft block if it must, but not without one that was asked for.
+fn unless_optional<T>(result: Result<Option<T>>, mtp: &Mtp) -> Result<Option<T>> {
+    result.or_else(|error| match mtp {
+        Mtp::File(_) => Err(error),
+        _ => {
+            log::warn!("the model's draft block is not used: {error}");
+            Ok(None)
+        }
+    })
 }

@@ -24,14 +24,46 @@ pub struct LoadOptions {
     /// The most bytes of state to keep for later prompts. By default a quarter of the model's size, and at least
     /// 256 MiB. The latest state is kept whatever its size.
     pub chat_memory: Option<u64>,
+    /// Where the states of long prompts outlast the process. By default no chat reaches the disk.
+    pub prompt_cache: Option<PromptCache>,
+    /// Where the block that guesses tokens ahead comes from.
+    pub mtp: Mtp,
     /// A folder of WGSL files to use in place of the built-in kernels.
     pub shaders: Option<PathBuf>,
 }
 
 impl Default for LoadOptions {
     fn default() -> Self {
-        Self { cache: source::default_cache_dir(), context: None, chat_memory: None, shaders: None }
+        Self {
+            cache: source::default_cache_dir(),
+            context: None,
+            chat_memory: None,
+            prompt_cache: None,
+            mtp: Mtp::Own,
+            shaders: None,
+        }
     }
+}
+
+/// A folder of states, which only the user can read. Several models and processes may share it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct PromptCache {
+    /// It is made if it is missing. Other files in it are left alone.
+    pub folder: PathBuf,
+    /// The most bytes of states in it.
+    pub bytes: u64,
+}
+
+/// A hybrid Qwen's block for multi-token prediction. Without one, drafts come only from look-up in the context.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub enum Mtp {
+    /// The one in the model's file, if that has one and it fits the device.
+    #[default]
+    Own,
+    /// None, which saves its memory.
+    Off,
+    /// The one in this GGUF file.
+    File(PathBuf),
 }
 
 /// How a reply is generated.

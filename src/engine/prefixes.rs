@@ -45,6 +45,10 @@ impl Prefixes {
         Some((&self.entries.last()?.snapshot, length))
     }
 
+    pub fn newest(&self) -> impl Iterator<Item = &Entry> {
+        self.entries.iter().rev()
+    }
+
     /// Where `ids` part from the most similar entry, usable or not.
     pub fn fork(&self, ids: &[u32]) -> usize {
         self.entries.iter().map(|entry| shared_length(&entry.ids, ids)).max().unwrap_or(0)

@@ -41,8 +41,10 @@ impl Graph {
         }
         require!(self.head <= self.ops.len(), "the head starts after the last op");
         require!(checker.unprojected.is_empty(), "no projection reads a norm's output");
-        checker.written(self.output)?;
-        checker.plain(self.output)
+        self.tap
+            .into_iter()
+            .chain([self.output])
+            .try_for_each(|value| checker.written(value).and_then(|()| checker.plain(value)))
     }
 }
 

@@ -35,6 +35,10 @@ pub struct Graph {
     pub output: Value,
     /// Ops from this index on serve only `output`, and are skipped when nobody wants it.
     pub head: usize,
+    /// The residual that the head starts from.
+    pub hidden: Option<Value>,
+    /// A value that is handed to the host beside the output.
+    pub tap: Option<Value>,
 }
 
 /// Collects ops and numbers their values.
@@ -42,7 +46,7 @@ pub struct Graph {
 pub struct Builder {
     ops: Vec<Op>,
     values: usize,
-    head: Option<usize>,
+    head: Option<(usize, Value)>,
 }
 
 impl Builder {
@@ -55,12 +59,13 @@ impl Builder {
         self.ops.push(op);
     }
 
-    /// Marks the ops that follow as [`Graph::head`].
-    pub fn begin_head(&mut self) {
-        self.head = Some(self.ops.len());
+    /// Marks the ops that follow as [`Graph::head`], which starts from `hidden`.
+    pub fn begin_head(&mut self, hidden: Value) {
+        self.head = Some((self.ops.len(), hidden));
     }
 
     pub fn finish(self, output: Value) -> Graph {
-        Graph { head: self.head.unwrap_or(self.ops.len()), ops: self.ops, output }
+        let (head, hidden) = self.head.unzip();
+        Graph { head: head.unwrap_or(self.ops.len()), ops: self.ops, output, hidden, tap: None }
     }
 }

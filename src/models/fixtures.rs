@@ -81,6 +81,28 @@ impl Fixture {
         self
     }
 
+    /// Adds a whole MTP block to a hybrid model that is not merged.
+    pub fn with_draft_block(mut self) -> Self {
+        self.size("block_count", 5);
+        self.size("nextn_predict_layers", 1);
+        self.block = "blk.4.".into();
+        self.norms();
+        self.attention();
+        self.experts();
+        self.matrix("nextn.eh_proj", &[2 * WIDTH, WIDTH]);
+        self.gain("nextn.enorm", WIDTH, GAIN);
+        if self.is("qwen4exp") {
+            self.gain("nextn.hnorm", STREAMS * WIDTH, GAIN);
+            self.gain("nextn.hc_head_norm", STREAMS * WIDTH, GAIN);
+            self.matrix("nextn.hc_head_down", &[STREAMS * WIDTH, RANK]);
+            self.matrix("nextn.hc_head_up", &[RANK, STREAMS * WIDTH]);
+        } else {
+            self.gain("nextn.hnorm", WIDTH, GAIN);
+            self.gain("nextn.shared_head_norm", WIDTH, GAIN);
+        }
+        self
+    }
+
     pub fn write(&self, folder: &Path) -> PathBuf {
         let path = folder.join(format!("{}.gguf", self.name));
         gguf::write(&path, &Vec::from_iter(self.keys.clone()), &self.tensors).unwrap();

@@ -7,6 +7,7 @@ use crate::graph::{Activation, Value};
 
 pub const FAMILY: Family = Family {
     name: "gpt-oss",
+    draft: None,
     experts: ExpertStyle { activation: Activation::ClampedSwiGlu, ..ExpertStyle::PLAIN },
     build,
 };

@@ -5,7 +5,7 @@ use super::layers::{AttentionStyle, ExpertStyle, Net, Scales, Span};
 use crate::Result;
 use crate::graph::{Pairing, Value};
 
-pub const FAMILY: Family = Family { name: "granitemoe", experts: ExpertStyle::PLAIN, build };
+pub const FAMILY: Family = Family { name: "granitemoe", draft: None, experts: ExpertStyle::PLAIN, build };
 
 fn build(net: &mut Net) -> Result<Value> {
     let scales = Scales {

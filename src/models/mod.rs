@@ -1,5 +1,6 @@
 //! The architectures: a file's metadata and tensors in, a graph out.
 
+mod draft;
 pub mod fixtures;
 mod gpt_oss;
 mod granitemoe;
@@ -11,12 +12,13 @@ mod reader;
 #[cfg(test)]
 mod tests;
 
+pub use draft::{DraftBlock, Joiner, Tapped, draft_block};
 use layers::{ExpertStyle, Net};
 use reader::Reader;
 
 use crate::Result;
 use crate::gguf::Gguf;
-use crate::graph::{Gain, Graph, Residual, Source, Value};
+use crate::graph::{Gain, Graph, Residual, Source, Value, Vector};
 
 /// A model, ready for an executor.
 #[derive(Clone, Debug)]
@@ -42,7 +44,12 @@ struct Family {
     experts: ExpertStyle,
     /// Adds all the ops, and returns the logits.
     build: fn(&mut Net) -> Result<Value>,
+    draft: Option<BuildDraft>,
 }
+
+/// Adds a draft block's layer after its input. Returns the head's input, and the gain of the norm that makes
+/// the block's hidden state of its residual, if one does.
+type BuildDraft = fn(&mut Net, Value) -> Result<(Value, Option<Vector>)>;
 
 const FAMILIES: [Family; 6] =
     [granitemoe::FAMILY, qwen3moe::FAMILY, gpt_oss::FAMILY, qwen35moe::NEXT, qwen35moe::FAMILY, qwen4exp::FAMILY];

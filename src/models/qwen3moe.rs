@@ -5,7 +5,7 @@ use super::layers::{AttentionStyle, ExpertStyle, Net, Scales, Span};
 use crate::Result;
 use crate::graph::Value;
 
-pub const FAMILY: Family = Family { name: "qwen3moe", experts: ExpertStyle::PLAIN, build };
+pub const FAMILY: Family = Family { name: "qwen3moe", draft: None, experts: ExpertStyle::PLAIN, build };
 
 fn build(net: &mut Net) -> Result<Value> {
     let heads = net.heads(AttentionStyle { head_norms: true, ..AttentionStyle::PLAIN })?;

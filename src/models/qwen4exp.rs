@@ -5,14 +5,13 @@ use std::collections::HashMap;
 use super::layers::{DeltaStyle, Heads, Net, Products, Span};
 use super::{Family, qwen35moe};
 use crate::Result;
-use crate::graph::{Finish, Gain, Ngram, NgramMix, Op, Residual, Source, Value};
+use crate::graph::{Finish, Gain, Ngram, NgramMix, Op, Residual, Source, Value, Vector};
 
-pub const FAMILY: Family = Family { name: "qwen4exp", experts: qwen35moe::EXPERTS, build };
+pub const FAMILY: Family = Family { name: "qwen4exp", experts: qwen35moe::EXPERTS, build, draft: Some(draft) };
 const DELTA: DeltaStyle = DeltaStyle { sigmoid_gate: true, ..qwen35moe::DELTA };
 
 fn build(net: &mut Net) -> Result<Value> {
-    let streams =
-        Streams { count: net.file.size("hyper_connection.count")?, rank: net.file.size("hyper_connection.low_rank")? };
+    let streams = Streams::read(net)?;
     let recurrent = net.recurrent_layers()?;
     let heads = net.heads(qwen35moe::ATTENTION)?;
     let spans = spans(net, &heads)?;
@@ -40,9 +39,20 @@ fn build(net: &mut Net) -> Result<Value> {
         let (input, residual) = streams.open(net, "hc_ffn", x)?;
         x = net.moe(input, residual)?;
     }
-    net.begin_head();
+    net.begin_head(x);
     let merged = streams.close(net, "output_hc", x)?;
     net.logits(merged, 1.0)
+}
+
+/// The block's attention is left dense, which is exact over as many positions as it is given.
+fn draft(net: &mut Net, mut x: Value) -> Result<(Value, Option<Vector>)> {
+    let (streams, heads) = (Streams::read(net)?, net.heads(qwen35moe::ATTENTION)?);
+    let (input, residual) = streams.open(net, "hc_attn", x)?;
+    x = net.attention(&heads, Span::All, input, residual)?;
+    let (input, residual) = streams.open(net, "hc_ffn", x)?;
+    x = net.moe(input, residual)?;
+    net.graph.begin_head(x);
+    Ok((streams.close(net, "nextn.hc_head", x)?, None))
 }
 
 fn spans(net: &mut Net, heads: &Heads) -> Result<Vec<Span>> {
@@ -58,6 +68,10 @@ struct Streams {
 }
 
 impl Streams {
+    fn read(net: &Net) -> Result<Self> {
+        Ok(Self { count: net.file.size("hyper_connection.count")?, rank: net.file.size("hyper_connection.low_rank")? })
+    }
+
     /// A sublayer's input, and how its output returns to the streams.
     fn open(&self, net: &mut Net, name: &str, x: Value) -> Result<(Value, Residual)> {
         let normed = net.norm(x, &format!("{name}_norm"))?;

@@ -59,7 +59,7 @@ impl Bench {
     pub fn execute(self, setup: &Setup) -> Result {
         let sampling = self.sampling.options()?;
         let (device, file) = setup.open(&self.model)?;
-        let options = LoadOptions { shaders: self.shaders.clone(), ..setup.options() };
+        let options = LoadOptions { shaders: self.shaders.clone(), ..setup.options_for(&sampling) };
         let mut report = Report { is_json: self.json, bandwidth: None, facts: json!({}), results: Vec::new() };
         report.text("model", &file.path().display().to_string())?;
         report.text("device", &device.to_string())?;

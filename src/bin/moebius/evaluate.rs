@@ -6,6 +6,7 @@ use std::num::NonZeroUsize;
 use std::path::PathBuf;
 
 use clap::Args;
+use moebius::{LoadOptions, Mtp};
 
 use crate::setup::{ModelName, Setup, load};
 use crate::terminal::{note, say};
@@ -44,7 +45,7 @@ impl Logits {
         if fs::canonicalize(&self.out).ok() == Some(fs::canonicalize(file.path())?) {
             return Err(format!("{}: the output would overwrite the model", self.out.display()).into());
         }
-        let model = load(file, &device, &setup.options())?;
+        let model = load(file, &device, &LoadOptions { mtp: Mtp::Off, ..setup.options() })?;
         let windows = model.logits(&self.ids, self.window.get())?;
         let named = |error: io::Error| io::Error::new(error.kind(), format!("{}: {error}", self.out.display()));
         let mut out = File::create(&self.out).map_err(named)?;
@@ -71,7 +72,7 @@ impl Perplexity {
     pub fn execute(self, setup: &Setup) -> Result {
         let text = input::file(&self.text)?;
         let (device, file) = setup.open(&self.model)?;
-        let model = load(file, &device, &setup.options())?;
+        let model = load(file, &device, &LoadOptions { mtp: Mtp::Off, ..setup.options() })?;
         let limit = self.chunks.map_or(usize::MAX, NonZeroUsize::get);
         for running in model.perplexity(&text)?.take(limit) {
             let moebius::Perplexity { value, error, chunks, all_chunks, .. } = running?;

@@ -1,6 +1,7 @@
 //! `moebius run`: one reply, or a chat in the terminal.
 
 use std::io::{self, IsTerminal, Write};
+use std::path::{Path, PathBuf};
 use std::process;
 use std::sync::atomic::{AtomicBool, Ordering};
 
@@ -10,7 +11,7 @@ use rustyline::error::ReadlineError;
 use rustyline::{Behavior, Config, DefaultEditor};
 
 use crate::Result;
-use crate::input::Piped;
+use crate::input::{self, Piped};
 use crate::setup::{ModelName, Sampling, Setup, load};
 use crate::terminal::{bar, note, say};
 
@@ -41,13 +42,21 @@ pub struct Run {
     /// The most tokens in the chat [default: what the model was trained for]
     #[arg(long, value_name = "N", allow_negative_numbers = true)]
     context: Option<usize>,
+    /// End a reply before this text; may be given several times
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
+    stop: Vec<String>,
+    /// Hold the answers to the JSON schema in this file
+    #[arg(long, value_name = "FILE")]
+    schema: Option<PathBuf>,
     #[command(flatten)]
     sampling: Sampling,
 }
 
 impl Run {
     pub fn execute(self, setup: &Setup) -> Result {
-        let options = ReplyOptions { max_tokens: self.max_tokens, ..self.sampling.options()? };
+        let (stop, schema) = (self.stop.clone(), self.schema.as_deref().map(read_schema).transpose()?);
+        let options = ReplyOptions { max_tokens: self.max_tokens, stop, schema, ..self.sampling.options()? };
+        options.check()?;
         let piped = Piped::watch();
         let (device, file) = setup.open(&self.model)?;
         // These can fail, which should not wait for the weights.
@@ -55,7 +64,7 @@ impl Run {
         if !self.raw {
             file.template()?;
         }
-        let model = load(file, &device, &LoadOptions { context: self.context, ..setup.options() })?;
+        let model = load(file, &device, &LoadOptions { context: self.context, ..setup.options_for(&options) })?;
         let messages = self.system.iter().map(Message::system).collect();
         let mut session = Session { chat: model.chat(), messages, options, raw: self.raw, device: device.to_string() };
         match self.whole_prompt(piped)? {
@@ -78,6 +87,10 @@ impl Run {
             (Some(prompt), piped) => format!("{prompt}\n\n{piped}"),
         }))
     }
+}
+
+fn read_schema(path: &Path) -> Result<serde_json::Value> {
+    serde_json::from_str(&input::file(path)?).map_err(|cause| format!("{}: {cause}", path.display()).into())
 }
 
 struct Session {
@@ -203,8 +216,10 @@ fn speeds(counts: Counts) -> String {
     };
     let read = counts.read - counts.reused;
     let reused = if counts.reused > 0 { format!(", {} reused", counts.reused) } else { String::new() };
+    let Counts { accepted, drafted, .. } = counts;
+    let drafts = if drafted > 0 { format!(", {accepted} of {drafted} drafts right") } else { String::new() };
     format!(
-        "prompt: {read} tokens{}{reused}; reply: {} tokens{}",
+        "prompt: {read} tokens{}{reused}; reply: {} tokens{}{drafts}",
         rate(read, counts.prompt_time.as_secs_f64()),
         counts.generated,
         rate(counts.generated.saturating_sub(1), counts.decode_time.as_secs_f64()),

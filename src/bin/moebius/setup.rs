@@ -3,7 +3,9 @@
 use std::path::PathBuf;
 
 use clap::Args;
-use moebius::{Device, DeviceChoice, Drafting, LoadOptions, Model, ModelFile, Penalties, ReplyOptions, Thinking};
+use moebius::{
+    Device, DeviceChoice, Drafting, LoadOptions, Model, ModelFile, Mtp, Penalties, PromptCache, ReplyOptions, Thinking,
+};
 
 use crate::Result;
 use crate::terminal::{note, with_progress};
@@ -26,6 +28,18 @@ pub struct Setup {
     /// The folder for downloads, imports and tuned tiles [default: $MOEBIUS_CACHE, else the user's cache]
     #[arg(long, global = true, value_name = "DIR")]
     cache: Option<PathBuf>,
+    /// Keep the states of long prompts on disk, for later runs [default DIR: `prompts` in the cache]
+    #[arg(long, global = true, value_name = "DIR")]
+    prompt_cache: Option<Option<PathBuf>>,
+    /// The most MiB in the prompt cache
+    #[arg(long, global = true, value_name = "MIB", default_value_t = 8192)]
+    prompt_cache_size: u32,
+    /// The most MiB of state kept in memory for later prompts [default: a quarter of the model's size]
+    #[arg(long, global = true, value_name = "MIB")]
+    chat_memory: Option<u32>,
+    /// A GGUF file with the model's MTP block, for drafts [default: the model's own]
+    #[arg(long, global = true, value_name = "FILE")]
+    mtp: Option<PathBuf>,
 }
 
 #[derive(Args, Default, PartialEq)]
@@ -66,7 +80,19 @@ pub struct Sampling {
 impl Setup {
     pub fn options(&self) -> LoadOptions {
         let defaults = LoadOptions::default();
-        LoadOptions { cache: self.cache.clone().unwrap_or(defaults.cache), ..defaults }
+        let cache = self.cache.clone().unwrap_or(defaults.cache);
+        let prompt_cache = self.prompt_cache.clone().map(|folder| PromptCache {
+            folder: folder.unwrap_or_else(|| cache.join("prompts")),
+            bytes: u64::from(self.prompt_cache_size) << 20,
+        });
+        let chat_memory = self.chat_memory.map(|mebibytes| u64::from(mebibytes) << 20);
+        LoadOptions { cache, prompt_cache, chat_memory, mtp: self.mtp.clone().map_or(Mtp::Own, Mtp::File), ..defaults }
+    }
+
+    /// Without a draft block, if such replies would not use it.
+    pub fn options_for(&self, replies: &ReplyOptions) -> LoadOptions {
+        let options = self.options();
+        LoadOptions { mtp: if replies.drafting == Drafting::Off { Mtp::Off } else { options.mtp }, ..options }
     }
 
     pub fn device(&self) -> Result<Device> {

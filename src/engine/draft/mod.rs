@@ -5,6 +5,8 @@
 
 mod lookup;
 mod pace;
+mod predictor;
 
 pub(super) use lookup::Lookup;
 pub(super) use pace::{Costs, Record};
+pub(super) use predictor::Predictor;

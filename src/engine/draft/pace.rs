@@ -8,6 +8,9 @@ use crate::executor::MAX_WINDOW;
 const RECENCY: f64 = 0.15;
 /// Drafting must promise this much more speed than plain decoding.
 const MARGIN: f64 = 1.05;
+/// The plain windows after which their cost is known, and the others after which it must be measured again.
+const SETTLED: usize = 4;
+const STALE: usize = 64;
 
 /// How often one kind of guess has been right lately.
 #[derive(Clone, Copy)]
@@ -24,10 +27,15 @@ impl Record {
 pub struct Costs {
     /// By the tokens in the window, less one. That of one token is plain decoding.
     seconds: [Option<f64>; MAX_WINDOW],
+    /// Plain windows so far, and other windows since the latest.
+    plain: usize,
+    since_plain: usize,
 }
 
 impl Costs {
     pub fn note(&mut self, tokens: usize, time: Duration) {
+        (self.plain, self.since_plain) =
+            if tokens == 1 { (self.plain + 1, 0) } else { (self.plain, self.since_plain + 1) };
         let time = time.as_secs_f64();
         let Some(old) = self.estimate(tokens) else { return self.seconds[0] = (tokens == 1).then_some(time) };
         // A window that had to compile kernels says little.
@@ -43,10 +51,11 @@ impl Costs {
     }
 
     /// The count of drafts, up to `most`, that gives the most tokens a second after `known` tokens.
-    /// Each draft adds `overhead` plain windows.
-    pub fn best_length(&self, known: usize, most: usize, record: Record, overhead: f64) -> usize {
-        let Some(plain) = self.estimate(1) else { return 0 };
-        let cost = |drafts| self.estimate(known + drafts).unwrap_or(plain) + overhead * plain * drafts as f64;
+    pub fn best_length(&self, known: usize, most: usize, record: Record) -> usize {
+        let Some(plain) = self.estimate(1).filter(|_| self.plain >= SETTLED && self.since_plain < STALE) else {
+            return 0;
+        };
+        let cost = |drafts| self.estimate(known + drafts).unwrap_or(plain).max(plain);
         let speed = |drafts: usize| {
             let tokens: f64 = (0..=drafts).map(|right| record.0.powi(right as i32)).sum();
             tokens / cost(drafts) / if drafts == 0 { 1.0 } else { MARGIN }

@@ -1,5 +1,7 @@
 //! Shares one executor among replies. This file gives them sequences and takes those back; `windows` runs them.
 
+mod disk;
+mod drafts;
 mod windows;
 
 use std::collections::VecDeque;
@@ -7,13 +9,14 @@ use std::time::Instant;
 
 use super::chat::ChatId;
 use super::device::Backend;
-use super::draft::Costs;
+use super::draft::{Costs, Predictor};
 use super::job::Job;
 use super::prefixes::{Entry, Prefixes, shared_length};
 use super::request::Request;
+use super::store::Folder;
 use super::{Activity, ModelFile};
 use crate::executor::MAX_SEQUENCES;
-use crate::{Error, Result};
+use crate::{Error, Memory, Result};
 use windows::Flight;
 
 /// What a scheduler is made of, before it has a thread.
@@ -21,6 +24,8 @@ pub(super) struct Parts {
     pub executor: Box<dyn Backend>,
     pub prefixes: Prefixes,
     pub context: usize,
+    pub folder: Option<Folder>,
+    pub predictor: Option<Predictor>,
 }
 
 pub(super) struct Scheduler<'a> {
@@ -28,6 +33,8 @@ pub(super) struct Scheduler<'a> {
     context: usize,
     executor: Box<dyn Backend>,
     prefixes: Prefixes,
+    folder: Option<Folder>,
+    predictor: Option<Predictor>,
     queue: VecDeque<Request>,
     /// With their sequences, the one that has waited longest for a window first.
     running: Vec<(usize, Job<'a>)>,
@@ -45,12 +52,14 @@ pub(super) struct Scheduler<'a> {
 }
 
 impl<'a> Scheduler<'a> {
-    pub fn new(file: &'a ModelFile, Parts { executor, prefixes, context }: Parts) -> Self {
+    pub fn new(file: &'a ModelFile, Parts { executor, prefixes, context, folder, predictor }: Parts) -> Self {
         Self {
             file,
             context,
             executor,
             prefixes,
+            folder,
+            predictor,
             queue: VecDeque::new(),
             running: Vec::new(),
             is_taken: Default::default(),
@@ -109,8 +118,11 @@ impl<'a> Scheduler<'a> {
         &mut *self.executor
     }
 
-    pub fn memory(&self) -> Option<crate::Memory> {
-        self.executor.gpu_memory()
+    pub fn memory(&self) -> Option<Memory> {
+        let (model, block) =
+            (self.executor.gpu_memory()?, self.predictor.as_ref().and_then(|it| it.executor.gpu_memory()));
+        let Memory { weights, state, scratch } = block.unwrap_or_default();
+        Some(Memory { weights: model.weights + weights, state: model.state + state, scratch: model.scratch + scratch })
     }
 
     pub fn take_sequence(&mut self) -> Option<usize> {
@@ -129,7 +141,8 @@ impl<'a> Scheduler<'a> {
             // It ends as it is made.
             self.queue.remove(index).map(|request| Job::new(self.file, self.context, request));
         }
-        while let Some(request) = self.queue.pop_front() {
+        // A job that is over has at most a window left, and may hold just the state that the next one needs.
+        while let Some(request) = self.queue.pop_front_if(|_| !self.running.iter().any(|(_, job)| job.is_over())) {
             let Some(sequence) = self.take_sequence() else { return self.queue.push_front(request) };
             let mut job = Job::new(self.file, self.context, request);
             if job.reuses {
@@ -153,6 +166,7 @@ impl<'a> Scheduler<'a> {
         if !job.reuses || job.is_over() {
             return Ok(());
         }
+        self.fetch_for(job);
         job.fed = self.restore(sequence, job.reusable())?;
         job.counts.reused = job.fed;
         if !self.prefixes.can_rewind {
@@ -192,8 +206,10 @@ impl<'a> Scheduler<'a> {
             self.running.iter().position(|(sequence, job)| job.is_over() && !self.is_flying(*sequence))
         {
             self.keep(index);
-            let (sequence, _) = self.running.remove(index);
+            let (sequence, job) = self.running.remove(index);
             self.release(sequence);
+            self.store_for(&job);
+            self.predictor.iter_mut().for_each(Predictor::reset);
         }
         for chat in std::mem::take(&mut self.closing) {
             let mut busy = self.running.iter().map(|(_, job)| job.chat).chain(self.queue.iter().map(|next| next.chat));

@@ -6,6 +6,7 @@ use std::ops::Range;
 use std::time::Instant;
 
 use super::Scheduler;
+use super::drafts::{DraftPlan, Source};
 use crate::engine::job::{Job, Outcome};
 use crate::executor::{Id, MAX_WINDOW, Output, Snapshot, Token, Want, Window};
 use crate::{Error, Result};
@@ -30,6 +31,7 @@ struct Share {
     position: usize,
     /// The last of them.
     drafts: Vec<u32>,
+    source: Option<Source>,
     /// The state before them, if a wrong draft cannot be undone otherwise.
     fallback: Option<Snapshot>,
 }
@@ -60,7 +62,14 @@ impl Scheduler<'_> {
         let (sequence, job) = &mut self.running[index];
         let ((length, want), position) = (job.prompt_window(&mut *self.executor), job.fed);
         let tokens = job.feed(*sequence, known(&job.ids[position..][..length])).collect();
-        let share = Share { sequence: *sequence, tokens: 0..length, position, drafts: Vec::new(), fallback: None };
+        let share = Share {
+            sequence: *sequence,
+            tokens: 0..length,
+            position,
+            drafts: Vec::new(),
+            source: None,
+            fallback: None,
+        };
         let is_checkpoint = job.checkpoints.pop_if(|length| *length == job.fed).is_some();
         self.was_reading = true;
         self.submit(tokens, Flight { shares: vec![share], want, is_telling: false });
@@ -71,23 +80,30 @@ impl Scheduler<'_> {
     }
 
     fn submit_generation(&mut self) -> bool {
-        let is_alone = self.running.len() == 1;
         let mut tokens = Vec::new();
-        let mut flight = Flight { shares: Vec::new(), want: Want::Nothing, is_telling: is_alone };
+        let mut flight = Flight { shares: Vec::new(), want: Want::Nothing, is_telling: self.running.len() == 1 };
         for index in 0..self.running.len() {
             let (sequence, job) = &self.running[index];
-            let Some((ids, mut drafts)) = self.next_tokens(*sequence, job, is_alone) else { continue };
+            let Some((ids, plan)) = self.next_tokens(*sequence, job) else { continue };
             if tokens.len() + ids.len() > MAX_WINDOW || !tokens.is_empty() && job.want() != flight.want {
                 continue;
             }
+            let mut drafts = plan.map_or(Vec::new(), |(source, length)| self.make_drafts(index, source, length));
             let (sequence, job) = &mut self.running[index];
             let needs_fallback = !drafts.is_empty() && !self.prefixes.can_rewind;
             let fallback =
                 needs_fallback.then(|| self.executor.save(*sequence, job.fed).inspect_err(|_| drafts.clear()));
             let (first, position) = (tokens.len(), job.fed);
             tokens.extend(job.feed(*sequence, [ids, known(&drafts)].concat()));
-            let fallback = fallback.and_then(Result::ok);
-            flight.shares.push(Share { sequence: *sequence, tokens: first..tokens.len(), position, drafts, fallback });
+            let (source, fallback) = (plan.map(|(source, _)| source), fallback.and_then(Result::ok));
+            flight.shares.push(Share {
+                sequence: *sequence,
+                tokens: first..tokens.len(),
+                position,
+                drafts,
+                source,
+                fallback,
+            });
             flight.want = job.want();
         }
         if tokens.is_empty() {
@@ -99,17 +115,16 @@ impl Scheduler<'_> {
         true
     }
 
-    /// What a job that generates can feed now, and its drafts. Only a job that runs alone drafts.
-    fn next_tokens(&self, sequence: usize, job: &Job, is_alone: bool) -> Option<(Vec<Id>, Vec<u32>)> {
+    /// What a job that generates can feed now, and the drafts to add.
+    fn next_tokens(&self, sequence: usize, job: &Job) -> Option<(Vec<Id>, Option<DraftPlan>)> {
         if job.is_over() || job.is_reading() {
             return None;
         }
-        let drafts = |known| if is_alone { job.drafts(known, &self.costs) } else { &[] };
         match self.flights.iter().flat_map(|flight| &flight.shares).find(|share| share.sequence == sequence) {
-            None => Some((known(&job.ids[job.fed..]), drafts(job.ids.len() - job.fed).to_vec())),
+            None => Some((known(&job.ids[job.fed..]), self.plan_drafts(job, job.ids.len() - job.fed))),
             // Drafts follow a known token, so a job that expects to draft waits for its sample.
-            Some(share) => (job.can_run_ahead() && share.drafts.is_empty() && drafts(1).is_empty())
-                .then(|| (vec![Id::Sampled(share.tokens.end - 1)], Vec::new())),
+            Some(share) => (job.can_run_ahead() && share.drafts.is_empty() && self.plan_drafts(job, 1).is_none())
+                .then(|| (vec![Id::Sampled(share.tokens.end - 1)], None)),
         }
     }
 
@@ -149,7 +164,8 @@ impl Scheduler<'_> {
     }
 
     fn deliver(&mut self, share: Share, want: Want, output: &Output, size: usize) {
-        let Share { sequence, tokens, position, drafts, fallback } = share;
+        let Share { sequence, tokens, position, drafts, source, fallback } = share;
+        let is_alone = self.running.len() == 1;
         let Some((_, job)) = self.running.iter_mut().find(|(its, _)| *its == sequence) else { return };
         let width = output.values.len() / size;
         let outcome = |index: usize| match want {
@@ -170,6 +186,14 @@ impl Scheduler<'_> {
             }
         }
         job.fed -= wrong;
+        if let Some(predictor) = self.predictor.as_mut().filter(|_| is_alone && !output.taps.is_empty()) {
+            let taps = output.taps.chunks(output.taps.len() / size).skip(tokens.start).take(tokens.len() - wrong);
+            (position..).zip(taps).for_each(|(position, tap)| predictor.note(position, tap));
+            if source == Some(Source::Block) && !job.is_over() {
+                let right = drafts.len() - wrong;
+                (0..drafts.len().min(right + 1)).for_each(|draft| predictor.record.note(draft < right));
+            }
+        }
         let Some(fallback) = fallback else { return };
         if wrong > 0 {
             // The tokens that were right run again, in the next window.

@@ -1,4 +1,7 @@
+mod disk;
+mod drafts;
 mod state;
+mod steering;
 
 use super::bench::{Bench, Method, MoeStack};
 use super::*;

@@ -105,9 +105,9 @@ impl<'a> Net<'a> {
     }
 
     /// Leaves the blocks. The ops that follow serve only the logits.
-    pub fn begin_head(&mut self) {
+    pub fn begin_head(&mut self, hidden: Value) {
         self.file.leave();
-        self.graph.begin_head();
+        self.graph.begin_head(hidden);
     }
 
     /// A file without an output matrix ties it to the embeddings.
@@ -136,7 +136,7 @@ impl<'a> Net<'a> {
             let normed = self.norm(x, experts_norm)?;
             x = self.moe(normed, onto(x))?;
         }
-        self.begin_head();
+        self.begin_head(x);
         let normed = self.norm(x, "output_norm")?;
         self.logits(normed, scales.logits)
     }

@@ -1,3 +1,4 @@
+mod calls;
 mod reply;
 mod template;
 mod tokenizer;

@@ -1,0 +1,98 @@
+//! Drafts change the speed and nothing else.
+
+use super::*;
+
+/// So hot that a token depends only on the seed and its position. A test can then put the reply into the prompt.
+fn hot(max_tokens: usize, drafting: Drafting) -> ReplyOptions {
+    let (top_k, top_p, min_p) = (Some(0), Some(1.0), Some(0.0));
+    ReplyOptions { temperature: Some(1e9), top_k, top_p, min_p, drafting, ..seeded(max_tokens) }
+}
+
+/// The tokens with their odds, which show any fault in the state to the last bit.
+fn scored(chat: &mut Chat, prompt: &[u32], options: &ReplyOptions) -> (Vec<Event>, Counts) {
+    let reply = chat.generate(prompt, &ReplyOptions { log_probabilities: Some(2), ..options.clone() }).unwrap();
+    let mut events: Vec<_> = reply.map(Result::unwrap).filter(|event| !matches!(event, Event::Progress(_))).collect();
+    let Some(Event::End(summary)) = events.pop() else { panic!("the last event is not the end") };
+    (events, summary.counts)
+}
+
+fn reject_everywhere(model: &Model) {
+    const LENGTH: usize = 16;
+    let reply = alone(model, &[0; LENGTH], &hot(LENGTH, Drafting::Off));
+    for wrong in 3..12 {
+        let mut prompt = reply.clone();
+        prompt[wrong] ^= 1;
+        let plain = |length| ReplyOptions { reuse: false, ..hot(length, Drafting::Off) };
+        let (events, counts) = scored(&mut model.chat(), &prompt, &hot(LENGTH, Drafting::Fixed(7)));
+        assert_eq!(events, scored(&mut model.chat(), &prompt, &plain(LENGTH)).0, "wrong at {wrong}");
+        assert!(counts.drafted > counts.accepted && counts.windows + counts.accepted >= LENGTH, "{counts:?}");
+        assert!(counts.accepted >= wrong - 2, "{counts:?}");
+
+        // The same with the device's own sampling, which shows only in the state that it leaves.
+        let mut chat = model.chat();
+        let (drafted, counts) = generate(&mut chat, &prompt, &hot(LENGTH, Drafting::Fixed(7)));
+        assert!(drafted == reply && counts.drafted > counts.accepted);
+        let next = [prompt, drafted].concat();
+        let (events, counts) = scored(&mut chat, &next, &hot(1, Drafting::Off));
+        assert!(counts.reused >= LENGTH);
+        assert_eq!(events, scored(&mut model.chat(), &next, &plain(1)).0, "wrong at {wrong}");
+    }
+}
+
+#[test]
+fn a_rejection_at_any_position_leaves_no_trace() {
+    for kind in ["granitemoe", "gpt-oss", "qwen35moe", "qwen4exp"] {
+        reject_everywhere(&on_cpu(&Fixture::new(kind)));
+    }
+}
+
+#[test]
+fn a_rejection_leaves_no_trace_on_the_gpu() {
+    for kind in ["granitemoe", "qwen4exp"] {
+        reject_everywhere(&load(&Fixture::new(kind), &DeviceChoice::Gpu, None).unwrap());
+    }
+}
+
+#[test]
+fn the_text_is_the_same_at_any_temperature() {
+    for fixture in [Fixture::new("granitemoe"), Fixture::new("qwen35moe").with_draft_block()] {
+        let model = on_cpu(&fixture);
+        let mut drafted = 0;
+        for (temperature, drafting) in
+            [0.0, 0.3, 1.5].into_iter().flat_map(|t| [(t, Drafting::Auto), (t, Drafting::Fixed(3))])
+        {
+            let options = ReplyOptions { temperature: Some(temperature), drafting, ..seeded(40) };
+            let (reply, counts) = generate(&mut model.chat(), &[1, 2, 1, 2], &options);
+            assert_eq!(reply, alone(&model, &[1, 2, 1, 2], &options));
+            drafted += counts.drafted;
+        }
+        assert!(drafted > 0);
+    }
+}
+
+#[test]
+fn the_draft_block_draws_with_the_models_random_numbers() {
+    for (kind, device) in
+        [("qwen35moe", DeviceChoice::Cpu), ("qwen4exp", DeviceChoice::Cpu), ("qwen4exp", DeviceChoice::Gpu)]
+    {
+        let model = load(&Fixture::new(kind).with_draft_block(), &device, None).unwrap();
+        let (reply, counts) = generate(&mut model.chat(), &ids(5, 1), &hot(25, Drafting::Fixed(7)));
+        assert_eq!(reply, alone(&model, &ids(5, 1), &hot(25, Drafting::Off)));
+        assert_eq!((counts.windows, counts.drafted, counts.accepted), (4, 21, 21), "{kind} on {device:?}");
+    }
+}
+
+#[test]
+fn a_draft_block_in_another_file_must_suit_the_model() {
+    let folder = tempfile::tempdir().unwrap();
+    let with = |block: Fixture| {
+        let (file, options) = open(&Fixture::new("qwen35moe"), None);
+        let options = LoadOptions { mtp: Mtp::File(block.write(folder.path())), ..options };
+        Model::load(file, &Device::open(&DeviceChoice::Cpu).unwrap(), &options, &mut |_| {})
+    };
+    assert!(refusal(with(Fixture::new("qwen35moe"))).ends_with("has no MTP block"));
+    assert!(refusal(with(Fixture::new("qwen4exp").with_draft_block())).ends_with("is for another model"));
+    let mut block = Fixture::new("qwen35moe").with_draft_block();
+    block.tensors.retain(|tensor| !tensor.name.starts_with("blk.") || tensor.name.starts_with("blk.4."));
+    assert_eq!(generate(&mut with(block).unwrap().chat(), &[1], &hot(5, Drafting::Fixed(3))).1.accepted, 3);
+}
