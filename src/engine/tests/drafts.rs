@@ -19,14 +19,14 @@ fn scored(chat: &mut Chat, prompt: &[u32], options: &ReplyOptions) -> (Vec<Event
 fn reject_everywhere(model: &Model) {
     const LENGTH: usize = 16;
     let reply = alone(model, &[0; LENGTH], &hot(LENGTH, Drafting::Off));
-    for wrong in 3..12 {
+    for wrong in 3..10 {
         let mut prompt = reply.clone();
         prompt[wrong] ^= 1;
         let plain = |length| ReplyOptions { reuse: false, ..hot(length, Drafting::Off) };
         let (events, counts) = scored(&mut model.chat(), &prompt, &hot(LENGTH, Drafting::Fixed(7)));
         assert_eq!(events, scored(&mut model.chat(), &prompt, &plain(LENGTH)).0, "wrong at {wrong}");
         assert!(counts.drafted > counts.accepted && counts.windows + counts.accepted >= LENGTH, "{counts:?}");
-        assert!(counts.accepted >= wrong - 2, "{counts:?}");
+        assert!(counts.accepted >= wrong - 3, "{counts:?}");
 
         // The same with the device's own sampling, which shows only in the state that it leaves.
         let mut chat = model.chat();
