@@ -65,7 +65,18 @@ impl Scene {
         let config = surface.get_default_config(&adapter, size.width, size.height).ok_or("the GPU cannot draw here")?;
         surface.configure(&device, &config);
         let (pipeline, start) = (pipeline(&device, config.format), Instant::now());
-        Ok(Self { window, surface, config, device, queue, pipeline, start, loading: Some(loading), reply: None, tokens: 0 })
+        Ok(Self {
+            window,
+            surface,
+            config,
+            device,
+            queue,
+            pipeline,
+            start,
+            loading: Some(loading),
+            reply: None,
+            tokens: 0,
+        })
     }
 
     /// Takes what the model has made since the last frame, without waiting for more.
@@ -98,9 +109,17 @@ impl Scene {
             }
         };
         let view = frame.texture.create_view(&Default::default());
-        let target = wgpu::RenderPassColorAttachment { view: &view, depth_slice: None, resolve_target: None, ops: Default::default() };
+        let target = wgpu::RenderPassColorAttachment {
+            view: &view,
+            depth_slice: None,
+            resolve_target: None,
+            ops: Default::default(),
+        };
         let mut encoder = self.device.create_command_encoder(&Default::default());
-        let mut pass = encoder.begin_render_pass(&wgpu::RenderPassDescriptor { color_attachments: &[Some(target)], ..Default::default() });
+        let mut pass = encoder.begin_render_pass(&wgpu::RenderPassDescriptor {
+            color_attachments: &[Some(target)],
+            ..Default::default()
+        });
         pass.set_pipeline(&self.pipeline);
         // The instance's number carries both the time and the count of tokens.
         let state = self.tokens.min(0x7fff) << 16 | self.start.elapsed().as_millis() as u32 & 0xffff;
@@ -118,7 +137,12 @@ fn pipeline(device: &wgpu::Device, format: wgpu::TextureFormat) -> wgpu::RenderP
         label: None,
         layout: None,
         vertex: wgpu::VertexState { module, entry_point, compilation_options: options(), buffers: &[] },
-        fragment: Some(wgpu::FragmentState { module, entry_point, compilation_options: options(), targets: &[Some(format.into())] }),
+        fragment: Some(wgpu::FragmentState {
+            module,
+            entry_point,
+            compilation_options: options(),
+            targets: &[Some(format.into())],
+        }),
         primitive: Default::default(),
         depth_stencil: None,
         multisample: Default::default(),

@@ -45,3 +45,5 @@ pub use gpu::{AdapterInfo, Memory, Tuned};
 pub use progress::{Progress, Stage};
 pub use source::{DEFAULT_MODEL, shelf};
 pub use text::{ChatOptions, Message, Role, ToolCall};
+/// The version of wgpu that a [lent](Device::lent) device must come from.
+pub use wgpu;

@@ -67,6 +67,19 @@ impl Device {
         }
     }
 
+    /// The features and limits that an app's own device needs, to be [`lent`](Self::lent). It may add features.
+    pub fn descriptor(adapter: &wgpu::Adapter) -> wgpu::DeviceDescriptor<'static> {
+        Gpu::descriptor(adapter)
+    }
+
+    /// Runs on an app's own device and queue, between the app's submissions.
+    ///
+    /// # Errors
+    /// If the device lacks something that [`descriptor`](Self::descriptor) asks for and the kernels need.
+    pub fn lent(adapter: &wgpu::Adapter, device: &wgpu::Device, queue: &wgpu::Queue) -> Result<Self> {
+        Ok(Self { gpu: Some(Gpu::lent(adapter, device, queue)?), fallback: None })
+    }
+
     /// Why [`DeviceChoice::Auto`] took the CPU, if it did.
     pub fn fallback(&self) -> Option<&str> {
         self.fallback.as_deref()

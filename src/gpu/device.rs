@@ -80,9 +80,47 @@ impl Gpu {
         Err(Error::NoDevice(if refusals.is_empty() { "no adapter was found".into() } else { refusals.join("; ") }))
     }
 
+    /// What a device must be opened with.
+    pub fn descriptor(adapter: &wgpu::Adapter) -> wgpu::DeviceDescriptor<'static> {
+        let mut wanted = wgpu::Features::SUBGROUP | wgpu::Features::TIMESTAMP_QUERY;
+        wanted.set(COOPERATIVE, matrix_unit(adapter, is_apple(&adapter.get_info())).native);
+        wgpu::DeviceDescriptor {
+            label: Some("moebius"),
+            required_features: adapter.features() & wanted,
+            // SAFETY: wgpu does not check the addresses of cooperative loads and stores. Ours follow from checked
+            // sizes, like every other index in the kernels.
+            experimental_features: unsafe { wgpu::ExperimentalFeatures::enabled() },
+            required_limits: adapter.limits(),
+            // Small blocks, so that little is wasted beside large tensors.
+            memory_hints: wgpu::MemoryHints::MemoryUsage,
+            ..Default::default()
+        }
+    }
+
     pub(super) fn on(adapter: &wgpu::Adapter) -> Result<Self, String> {
-        let (info, limits, features) = (adapter.get_info(), adapter.limits(), adapter.features());
-        if !features.contains(wgpu::Features::SUBGROUP) {
+        let (device, queue) = pollster::block_on(adapter.request_device(&Self::descriptor(adapter)))
+            .map_err(|error| format!("did not open: {error}"))?;
+        let fault = Arc::new(OnceLock::new());
+        let (on_error, on_loss) = (fault.clone(), fault.clone());
+        device.on_uncaptured_error(Arc::new(move |error| _ = on_error.set(error.to_string())));
+        device.set_device_lost_callback(move |_, message| _ = on_loss.set(format!("the device was lost: {message}")));
+        Self::with(adapter, device, queue, fault)
+    }
+
+    /// Uses an app's device, whose handlers for errors and for its loss stay the app's.
+    pub fn lent(adapter: &wgpu::Adapter, device: &wgpu::Device, queue: &wgpu::Queue) -> Result<Self> {
+        Self::with(adapter, device.clone(), queue.clone(), Arc::default())
+            .map_err(|why| Error::NoDevice(format!("the lent device {why}; open it with `Device::descriptor`")))
+    }
+
+    fn with(
+        adapter: &wgpu::Adapter,
+        device: wgpu::Device,
+        queue: wgpu::Queue,
+        fault: Arc<OnceLock<String>>,
+    ) -> Result<Self, String> {
+        let (info, limits, features) = (adapter.get_info(), device.limits(), adapter.features());
+        if !device.features().contains(wgpu::Features::SUBGROUP) {
             return Err("has no subgroup operations".into());
         }
         if limits.max_compute_invocations_per_workgroup < NEEDED_THREADS
@@ -90,28 +128,10 @@ impl Gpu {
         {
             return Err("has too small workgroups".into());
         }
-        let apple = info.vendor == APPLE_VENDOR || info.name.starts_with("Apple");
-        let matrices = matrix_unit(adapter, apple);
-        let mut wanted = wgpu::Features::SUBGROUP | wgpu::Features::TIMESTAMP_QUERY;
-        wanted.set(COOPERATIVE, matrices.native);
-        let (device, queue) = pollster::block_on(adapter.request_device(&wgpu::DeviceDescriptor {
-            label: Some("moebius"),
-            required_features: features & wanted,
-            // SAFETY: wgpu does not check the addresses of cooperative loads and stores. Ours follow from checked
-            // sizes, like every other index in the kernels.
-            experimental_features: unsafe { wgpu::ExperimentalFeatures::enabled() },
-            required_limits: limits.clone(),
-            // Small blocks, so that little is wasted beside large tensors.
-            memory_hints: wgpu::MemoryHints::MemoryUsage,
-            ..Default::default()
-        }))
-        .map_err(|error| format!("did not open: {error}"))?;
-
-        let fault = Arc::new(OnceLock::new());
-        let (on_error, on_loss) = (fault.clone(), fault.clone());
-        device.on_uncaptured_error(Arc::new(move |error| _ = on_error.set(error.to_string())));
-        device.set_device_lost_callback(move |_, message| _ = on_loss.set(format!("the device was lost: {message}")));
-
+        let apple = is_apple(&info);
+        let has_all = device.features().contains(COOPERATIVE)
+            && limits.max_compute_workgroup_storage_size == adapter.limits().max_compute_workgroup_storage_size;
+        let matrices = if has_all { matrix_unit(adapter, apple) } else { MatrixUnit::EMULATED };
         let target = Target {
             class: if info.device_type == wgpu::DeviceType::DiscreteGpu && !apple { Class::Wide } else { Class::Apple },
             subgroup: info.subgroup_min_size.clamp(4, 32) as usize,
@@ -228,6 +248,10 @@ pub(super) fn adapters() -> Vec<wgpu::Adapter> {
         wgpu::DeviceType::Cpu => 3,
     });
     adapters
+}
+
+fn is_apple(info: &wgpu::AdapterInfo) -> bool {
+    info.vendor == APPLE_VENDOR || info.name.starts_with("Apple")
 }
 
 /// A cooperative matrix belongs to a subgroup, so kernels can use one only where all have the same subgroup size.

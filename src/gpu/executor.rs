@@ -149,9 +149,10 @@ impl GpuExecutor {
         let depth = window.tokens.iter().map(|token| token.position + 1).max().unwrap_or(0);
         let run = Run { extent: Extent { tokens: window.tokens.len(), depth }, want: window.want };
         let value_bytes = if run.want == Want::Values { 4 * run.extent.tokens * self.graph.output.width } else { 0 };
+        let (taps_at, tap_bytes) = (VALUES_AT + value_bytes, self.tap_bytes(run));
         let mut readback = match self.spare_readbacks.pop() {
-            Some(spare) if spare.buffer.size() as usize >= VALUES_AT + value_bytes => spare,
-            _ => Readback::new(gpu, VALUES_AT + value_bytes)?,
+            Some(spare) if spare.buffer.size() as usize >= taps_at + tap_bytes => spare,
+            _ => Readback::new(gpu, taps_at + tap_bytes)?,
         };
 
         let program = self.kernels.prepare(gpu, &self.graph, &self.buffers, run, self.guarded)?;
@@ -182,6 +183,9 @@ impl GpuExecutor {
                     let (at, size) = (VALUES_AT as u64, value_bytes as u64);
                     encoder.copy_buffer_to_buffer(program.output(), 0, &readback.buffer, at, size);
                 }
+                if let Some(tap) = program.tap().filter(|_| tap_bytes > 0) {
+                    encoder.copy_buffer_to_buffer(tap, 0, &readback.buffer, taps_at as u64, tap_bytes as u64);
+                }
                 readback.map_after(&encoder);
             }
             let commands = encoder.finish();
@@ -195,6 +199,11 @@ impl GpuExecutor {
         let (submission, submitted) = last.expect("every plan ends with a stamp");
         self.running.push_back(Running { submission, submitted, readback, serial: self.serial, run });
         Ok(())
+    }
+
+    fn tap_bytes(&self, run: Run) -> usize {
+        let tap = self.graph.tap.filter(|_| run.want != Want::Nothing && !run.is_chunk());
+        tap.map_or(0, |tap| 4 * run.extent.tokens * tap.width)
     }
 
     /// Of the prepared program for windows of `tokens`.
@@ -230,9 +239,10 @@ impl GpuExecutor {
         let Running { submission, mut readback, serial, run, submitted } = running;
         let tokens_if = |want| if run.want == want { run.extent.tokens } else { 0 };
         let value_bytes = 4 * tokens_if(Want::Values) * self.graph.output.width;
-        let (results, values): (Results, _) = readback.read(&self.gpu, submission, |bytes| {
+        let (results, values, taps): (Results, _, _) = readback.read(&self.gpu, submission, |bytes| {
             let values = bytemuck::pod_collect_to_vec(&bytes[VALUES_AT..][..value_bytes]);
-            (bytemuck::pod_read_unaligned(&bytes[..size_of::<Results>()]), values)
+            let taps = bytemuck::pod_collect_to_vec(&bytes[VALUES_AT + value_bytes..][..self.tap_bytes(run)]);
+            (bytemuck::pod_read_unaligned(&bytes[..size_of::<Results>()]), values, taps)
         })?;
         self.spare_readbacks.push(readback);
         if results.serial != serial {
@@ -250,7 +260,7 @@ impl GpuExecutor {
             sampled = sampled.min(1);
         }
         self.samples.extend(results.samples[..sampled].iter().map(|&id| (id != NOT_FINITE).then_some(id)));
-        Ok(Output { samples: self.samples.clone(), values })
+        Ok(Output { samples: self.samples.clone(), values, taps })
     }
 }
 

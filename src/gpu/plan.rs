@@ -50,6 +50,8 @@ pub struct Plan {
     pub scratch: Vec<usize>,
     /// The scratch that holds the graph's output.
     pub output: usize,
+    /// The scratch that holds the graph's tap, in a window's plan.
+    pub tap: Option<usize>,
     /// The first launch that reads a feed which depends on token ids. The host may have to wait for those.
     pub pause: Option<usize>,
 }
@@ -162,7 +164,7 @@ impl Plan {
                 }
             }
         }
-        lives[self.output].1 = usize::MAX;
+        self.tap.into_iter().chain([self.output]).for_each(|kept| lives[kept].1 = usize::MAX);
 
         // The largest first, so that a buffer's first tenant sets its size.
         let mut order: Vec<_> = (0..lives.len()).collect();

@@ -246,6 +246,10 @@ impl Program {
         &self.scratch[self.homes[self.plan.output]]
     }
 
+    pub fn tap(&self) -> Option<&wgpu::Buffer> {
+        self.plan.tap.map(|tap| &self.scratch[self.homes[tap]])
+    }
+
     pub fn read_scratch(&self, gpu: &Gpu) -> Result<Vec<Vec<u8>>> {
         self.scratch.iter().map(|buffer| Readback::fetch(gpu, gpu.encoder(), buffer)).collect()
     }

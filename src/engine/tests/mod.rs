@@ -1,5 +1,6 @@
 mod disk;
 mod drafts;
+mod lent;
 mod state;
 mod steering;
 

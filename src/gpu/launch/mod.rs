@@ -93,7 +93,9 @@ impl<'a> Planner<'a> {
     }
 
     pub fn finish(self, output: usize) -> Plan {
-        Plan { launches: self.launches, scratch: self.scratch, output, pause: self.pause }
+        let tap = self.graph.tap.filter(|_| !self.is_chunk()).and_then(|tap| self.plain.get(&tap));
+        let tap = if let Some(&Resource::Scratch(tap)) = tap { Some(tap) } else { None };
+        Plan { launches: self.launches, scratch: self.scratch, output, tap, pause: self.pause }
     }
 
     fn lower(&mut self, ops: Range<usize>) -> Result<()> {
