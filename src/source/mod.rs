@@ -26,12 +26,9 @@ use name::{HubName, Name};
 /// The model that is used when none is named.
 pub const DEFAULT_MODEL: &str = "ibm-granite/granite-3.1-1b-a400m-instruct";
 
-/// Where downloaded and imported models are kept: `MOEBIUS_CACHE`, or else `moebius` in the user's cache folder.
+/// Where downloaded and imported models are kept: `moebius` in the user's cache folder.
 pub fn default_cache_dir() -> PathBuf {
-    match std::env::var_os("MOEBIUS_CACHE") {
-        Some(folder) if !folder.is_empty() => folder.into(),
-        _ => dirs::cache_dir().unwrap_or_default().join("moebius"),
-    }
+    dirs::cache_dir().unwrap_or_default().join("moebius")
 }
 
 /// The GGUF file, or a shard of it, for a model.

@@ -1,5 +1,6 @@
 //! The arguments that several commands share, and opening what they name.
 
+use std::env;
 use std::path::PathBuf;
 
 use clap::Args;
@@ -80,7 +81,8 @@ pub struct Sampling {
 impl Setup {
     pub fn options(&self) -> LoadOptions {
         let defaults = LoadOptions::default();
-        let cache = self.cache.clone().unwrap_or(defaults.cache);
+        let from_environment = env::var_os("MOEBIUS_CACHE").filter(|folder| !folder.is_empty()).map(PathBuf::from);
+        let cache = self.cache.clone().or(from_environment).unwrap_or(defaults.cache);
         let prompt_cache = self.prompt_cache.clone().map(|folder| PromptCache {
             folder: folder.unwrap_or_else(|| cache.join("prompts")),
             bytes: u64::from(self.prompt_cache_size) << 20,
