@@ -92,6 +92,19 @@ fn run_passes_on_its_options() {
 }
 
 #[test]
+fn a_long_prompt_is_reused_by_the_next_run_only_with_a_prompt_cache() {
+    let folder = Folder::with_text();
+    let run =
+        |more: &str| folder.run(&format!("run granitemoe.gguf --device cpu --raw -n 3 --seed 1{more}"), &[b'a'; 300]);
+    let (expected, _) = run(" --draft off");
+    assert!(!folder.0.path().join("cache/prompts").exists());
+    assert!(!run(" --prompt-cache").1.contains("reused"));
+    let (reply, notes) = run(" --prompt-cache");
+    assert_eq!(reply, expected);
+    assert_has(&notes, "299 reused");
+}
+
+#[test]
 fn an_idle_pipe_does_not_hold_up_a_prompt() {
     let folder = Folder::with_text();
     let mut child = folder.spawn("run . -p a -n 1 --device cpu");

@@ -19,23 +19,26 @@ fn scored(chat: &mut Chat, prompt: &[u32], options: &ReplyOptions) -> (Vec<Event
 fn reject_everywhere(model: &Model) {
     const LENGTH: usize = 16;
     let reply = alone(model, &[0; LENGTH], &hot(LENGTH, Drafting::Off));
-    for wrong in 3..10 {
-        let mut prompt = reply.clone();
-        prompt[wrong] ^= 1;
-        let plain = |length| ReplyOptions { reuse: false, ..hot(length, Drafting::Off) };
-        let (events, counts) = scored(&mut model.chat(), &prompt, &hot(LENGTH, Drafting::Fixed(7)));
-        assert_eq!(events, scored(&mut model.chat(), &prompt, &plain(LENGTH)).0, "wrong at {wrong}");
-        assert!(counts.drafted > counts.accepted && counts.windows + counts.accepted >= LENGTH, "{counts:?}");
-        assert!(counts.accepted >= wrong - 3, "{counts:?}");
+    let spoiled = |wrong| Vec::from_iter((0..).zip(&reply).map(|(index, id)| id ^ u32::from(index == wrong)));
+    let [drafting, plain] = [Drafting::Fixed(7), Drafting::Off].map(|drafting| hot(LENGTH, drafting));
+    for place in 0..7 {
+        // Two tokens make a match.
+        let prompt = spoiled(2 + place);
+        let (events, counts) = scored(&mut model.chat(), &prompt, &drafting);
+        assert_eq!(events, scored(&mut model.chat(), &prompt, &plain).0, "wrong at {place}");
+        assert!(counts.drafted > counts.accepted && counts.accepted >= place, "{counts:?}");
 
-        // The same with the device's own sampling, which shows only in the state that it leaves.
-        let mut chat = model.chat();
-        let (drafted, counts) = generate(&mut chat, &prompt, &hot(LENGTH, Drafting::Fixed(7)));
-        assert!(drafted == reply && counts.drafted > counts.accepted);
-        let next = [prompt, drafted].concat();
-        let (events, counts) = scored(&mut chat, &next, &hot(1, Drafting::Off));
-        assert!(counts.reused >= LENGTH);
-        assert_eq!(events, scored(&mut model.chat(), &next, &plain(1)).0, "wrong at {wrong}");
+        // A device that samples is a token ahead, and a fault shows only in the state that it leaves.
+        let prompt = spoiled(3 + place);
+        let [after_drafts, expected] = [&drafting, &plain].map(|options| {
+            let mut chat = model.chat();
+            let (found, counts) = generate(&mut chat, &prompt, options);
+            assert_eq!((&found, counts.drafted > counts.accepted), (&reply, options == &drafting));
+            let (events, counts) = scored(&mut chat, &[&prompt[..], &found].concat(), &hot(1, Drafting::Off));
+            assert!(counts.reused >= 2 * LENGTH - 8);
+            events
+        });
+        assert_eq!(after_drafts, expected, "wrong at {place}");
     }
 }
 
