@@ -94,8 +94,7 @@ fn run_passes_on_its_options() {
 #[test]
 fn a_long_prompt_is_reused_by_the_next_run_only_with_a_prompt_cache() {
     let folder = Folder::with_text();
-    let run =
-        |more: &str| folder.run(&format!("run granitemoe.gguf --device cpu --raw -n 3 --seed 1{more}"), &[b'a'; 300]);
+    let run = |more: &str| folder.run(&format!("run . --device cpu --raw -n 3 --seed 1{more}"), &[b'a'; 300]);
     let (expected, _) = run(" --draft off");
     assert!(!folder.0.path().join("cache/prompts").exists());
     assert!(!run(" --prompt-cache").1.contains("reused"));

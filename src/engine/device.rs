@@ -142,6 +142,9 @@ pub(super) trait Backend: Executor + Snapshots {
     fn gpu_memory(&self) -> Option<Memory> {
         None
     }
+
+    /// Frees the memory of intermediate results, until a window needs it again.
+    fn drop_scratch(&mut self) {}
 }
 
 impl Backend for CpuExecutor {}
@@ -149,5 +152,10 @@ impl Backend for CpuExecutor {}
 impl Backend for GpuExecutor {
     fn gpu_memory(&self) -> Option<Memory> {
         Some(self.memory())
+    }
+
+    fn drop_scratch(&mut self) {
+        let tiles = self.kernels().tiles().clone();
+        self.kernels().set_tiles(tiles);
     }
 }

@@ -128,8 +128,9 @@ impl<'a> Job<'a> {
         self.outlet.is_none()
     }
 
+    /// Whether it needs a window of its own. The last few tokens of a prompt can share one with other jobs.
     pub fn is_reading(&self) -> bool {
-        self.fed < self.counts.prompt && self.counts.generated == 0
+        self.fed + MAX_WINDOW < self.counts.prompt || !self.checkpoints.is_empty()
     }
 
     pub fn want(&self) -> Want {
@@ -154,7 +155,7 @@ impl<'a> Job<'a> {
 
     /// The most drafts that may follow `known` tokens in a window.
     pub fn draft_room(&self, known: usize) -> usize {
-        let may_draft = self.drafting != Drafting::Off && self.forced.is_empty();
+        let may_draft = self.drafting != Drafting::Off && self.forced.is_empty() && self.counts.generated > 0;
         if may_draft { (MAX_WINDOW - known).min(self.limit.0 - self.counts.generated - 1) } else { 0 }
     }
 

@@ -99,7 +99,8 @@ impl Model {
         self.worker().activity()
     }
 
-    /// Frees the states that are kept for later prompts, those of open chats too. Replies under way go on.
+    /// Frees the states that are kept for later prompts, those of open chats too. Replies under way go on; if there
+    /// are none, only the weights stay on the device.
     pub fn forget(&self) {
         self.worker().post(|scheduler| scheduler.forget());
     }

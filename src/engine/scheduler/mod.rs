@@ -104,6 +104,9 @@ impl<'a> Scheduler<'a> {
 
     /// Frees every state that no reply is using.
     pub fn forget(&mut self) {
+        if self.running.is_empty() {
+            self.executor.drop_scratch();
+        }
         self.should_trim = true;
         self.prefixes.remove(&mut *self.executor, |_| true);
         self.retire();

@@ -80,8 +80,9 @@ impl Scheduler<'_> {
     }
 
     fn submit_generation(&mut self) -> bool {
+        let is_telling = matches!(&self.running[..], [(_, job)] if job.fed >= job.counts.prompt);
         let mut tokens = Vec::new();
-        let mut flight = Flight { shares: Vec::new(), want: Want::Nothing, is_telling: self.running.len() == 1 };
+        let mut flight = Flight { shares: Vec::new(), want: Want::Nothing, is_telling };
         for index in 0..self.running.len() {
             let (sequence, job) = &self.running[index];
             let Some((ids, plan)) = self.next_tokens(*sequence, job) else { continue };
@@ -120,7 +121,8 @@ impl Scheduler<'_> {
         if job.is_over() || job.is_reading() {
             return None;
         }
-        match self.flights.iter().flat_map(|flight| &flight.shares).find(|share| share.sequence == sequence) {
+        let sampling = self.flights.iter().filter(|flight| flight.want != Want::Nothing);
+        match sampling.flat_map(|flight| &flight.shares).find(|share| share.sequence == sequence) {
             None => Some((known(&job.ids[job.fed..]), self.plan_drafts(job, job.ids.len() - job.fed))),
             // Drafts follow a known token, so a job that expects to draft waits for its sample.
             Some(share) => (job.can_run_ahead() && share.drafts.is_empty() && self.plan_drafts(job, 1).is_none())

@@ -81,7 +81,7 @@ fn the_draft_block_draws_with_the_models_random_numbers() {
         let model = load(&Fixture::new(kind).with_draft_block(), &device, None).unwrap();
         let (reply, counts) = generate(&mut model.chat(), &ids(5, 1), &hot(25, Drafting::Fixed(7)));
         assert_eq!(reply, alone(&model, &ids(5, 1), &hot(25, Drafting::Off)));
-        assert_eq!((counts.windows, counts.drafted, counts.accepted), (4, 21, 21), "{kind} on {device:?}");
+        assert_eq!((counts.windows, counts.drafted, counts.accepted), (5, 20, 20), "{kind} on {device:?}");
     }
 }
 
