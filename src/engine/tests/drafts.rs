@@ -97,5 +97,5 @@ fn a_draft_block_in_another_file_must_suit_the_model() {
     assert!(refusal(with(Fixture::new("qwen4exp").with_draft_block())).ends_with("is for another model"));
     let mut block = Fixture::new("qwen35moe").with_draft_block();
     block.tensors.retain(|tensor| !tensor.name.starts_with("blk.") || tensor.name.starts_with("blk.4."));
-    assert_eq!(generate(&mut with(block).unwrap().chat(), &[1], &hot(5, Drafting::Fixed(3))).1.accepted, 3);
+    assert_eq!(generate(&mut with(block).unwrap().chat(), &[1], &hot(6, Drafting::Fixed(3))).1.accepted, 3);
 }
