@@ -22,6 +22,8 @@ use crate::{Error, Progress, Result};
 
 /// Where the graph's output starts in a readback buffer, after the results.
 const VALUES_AT: usize = size_of::<Results>().next_multiple_of(16);
+/// Up to this many tokens, windows are quicker than a chunk.
+const FEW_TOKENS: usize = 2 * MAX_WINDOW;
 
 #[derive(Clone, Debug, Default)]
 pub struct Settings {
@@ -270,6 +272,11 @@ impl Executor for GpuExecutor {
     }
 
     fn window_size(&mut self, position: usize, waiting: usize, want: Want) -> usize {
+        // Those who want every token's output choose the path by what they ask for.
+        let least = if want == Want::Values { MAX_WINDOW } else { FEW_TOKENS };
+        if waiting <= least {
+            return waiting.min(MAX_WINDOW);
+        }
         let mut tokens = waiting.min(MAX_CHUNK);
         while tokens > MAX_WINDOW {
             let run = Run { extent: Extent { tokens, depth: position + tokens }, want };
@@ -279,11 +286,7 @@ impl Executor for GpuExecutor {
             tokens = tokens.next_power_of_two() / 2;
         }
         // The rest stays a chunk too, so that every token gets the same bits however the prompt is cut.
-        if tokens > 2 * MAX_WINDOW && (1..=MAX_WINDOW).contains(&(waiting - tokens)) {
-            tokens - MAX_WINDOW
-        } else {
-            tokens
-        }
+        if tokens > 2 * least && (1..=least).contains(&(waiting - tokens)) { tokens - least } else { tokens }
     }
 
     fn wait(&mut self) -> Result<Output> {

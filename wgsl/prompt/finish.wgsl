@@ -7,8 +7,13 @@
 const THREADS = 128u;
 #set held = rows // 128
 
-var<storage, read> products: array<f32>; // [tokens][width]
+var<storage, read> products: array<f32>; // [tokens][splits][width]
 var<storage, read> scales: array<f32>; // [tokens]
+
+fn product(token: u32, column: u32) -> f32 {
+    let at = token * {{splits * width}} + column;
+    return products[at]{% for split in range(1, splits) %} + products[at + {{split * width}}]{% endfor %};
+}
 
 #for job in jobs
   #set J = job.name
@@ -30,7 +35,7 @@ fn {{J}}_normed_at(token: u32, stream: u32, row: u32) -> f32 {
 
 fn {{J}}_result(token: u32, row: u32) -> f32 {
   #for view in job.matrices
-    let y{{loop.index0}} = fma(products[token * {{width}} + {{ column(view, "row") }}], scales[token], {{J ~ "_bias[row]" if job.bias and loop.first else "0.0"}});
+    let y{{loop.index0}} = fma(product(token, {{ column(view, "row") }}), scales[token], {{J ~ "_bias[row]" if job.bias and loop.first else "0.0"}});
   #endfor
   #if job.finish == "residual"
     return y0;

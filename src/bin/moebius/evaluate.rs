@@ -22,7 +22,7 @@ pub struct Logits {
     /// The file to write
     #[arg(long, value_name = "FILE")]
     out: PathBuf,
-    /// Tokens to run at a time; more than 8 run as 8
+    /// Tokens to run at a time; more than 8 take the prompt path on a GPU
     #[arg(long, value_name = "N", default_value = "1")]
     window: NonZeroUsize,
 }

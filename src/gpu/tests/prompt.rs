@@ -77,9 +77,10 @@ fn a_chunk_samples_its_last_token_for_the_next_window() {
 fn products_match_with_odd_shapes_and_activations_beyond_f16() {
     let mut case = Case::new(1);
     let x = case.input(96);
-    let [gate, up] = [Format::MXFP4, Format::IQ4_NL].map(|format| case.matrix(format, 96, 256));
-    let part = case.part(gate, Finish::SwiGlu { up }, 256);
+    let [gate, up] = [Format::MXFP4, Format::IQ4_NL].map(|format| case.matrix(format, 96, 2048));
+    let part = case.part(gate, Finish::SwiGlu { up }, 2048);
     let hidden = case.project(x, vec![part]);
+    // Few and long rows, which are split.
     let out = case.linear(hidden, Format::Q6_K, 131);
     let graph = case.finish(out);
     let mut script = Script::random(&graph, 96, 1);
@@ -138,7 +139,7 @@ fn recurrent_state_passes_between_chunks_and_windows() {
 fn a_prompt_is_cut_into_chunks_only() {
     let graph = super::models::graph("qwen4exp");
     let mut executor = super::models::plain(&GPUS[0], &graph);
-    for length in [9, 513, 1025, 2055, 4100, 131_072] {
+    for length in [17, 513, 1025, 2055, 4110, 131_072] {
         let mut position = 0;
         while position < length {
             let size = executor.window_size(position, length - position, Want::Samples);

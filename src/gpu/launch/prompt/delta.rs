@@ -16,7 +16,8 @@ impl Planner<'_> {
         let (size, heads) = (op.head_size, op.v.width / op.head_size);
         let (mut parameters, mut bindings, history) = self.describe_delta(op)?;
         let lanes = self.target.subgroup.min(size / 4);
-        let row_lanes = lanes.min(8);
+        // Fewer lanes shuffle less, but leave too few threads unless there are many heads.
+        let row_lanes = lanes.min(if heads * size > 4096 { 4 } else { 8 });
         let rows = size.min(2 * 128 / row_lanes);
         for (name, value) in
             [("lanes", lanes), ("row_lanes", row_lanes), ("rows", rows), ("run", RUN), ("batch", BATCH)]

@@ -15,6 +15,9 @@ use crate::graph::{Matrix, Norm, Value};
 
 /// Products of different tensors start at multiples of this, a whole fragment on any device.
 const ALIGNMENT: usize = 16;
+const MOST_SPLITS: usize = 8;
+/// A split holds whole steps of every tile.
+const SPLIT_STEP: usize = 256;
 
 /// An input of products, as `wgsl/prompt/packed.wgsl` leaves it.
 #[derive(Clone)]
@@ -30,6 +33,8 @@ pub struct Product {
     tensors: Vec<(Matrix, usize)>,
     /// Of an input's products.
     pub width: usize,
+    /// Equal parts of the columns, whose products are left apart.
+    pub splits: usize,
 }
 
 /// Pairs sorted by expert, for `wgsl/prompt/multiply.wgsl`.
@@ -43,7 +48,22 @@ pub struct Sorted {
 
 impl Product {
     pub fn new(experts: usize) -> Self {
-        Self { experts, tensors: Vec::new(), width: 0 }
+        Self { experts, tensors: Vec::new(), width: 0, splits: 1 }
+    }
+
+    /// Lets more workgroups share long rows, if there are few. Only the shape decides, since it changes the sums.
+    pub fn split(&mut self) {
+        let least = match self.width {
+            ..=512 => 1024,
+            ..4096 => 2048,
+            _ => return,
+        };
+        let most = MOST_SPLITS.min(self.columns() / least);
+        self.splits = (1..=most).rfind(|splits| self.columns().is_multiple_of(splits * SPLIT_STEP)).unwrap_or(1);
+    }
+
+    fn columns(&self) -> usize {
+        self.tensors[0].0.columns()
     }
 
     /// Adds a matrix's tensor, if it is new, and describes the view for `wgsl/prompt/columns.wgsl`.
@@ -109,9 +129,10 @@ impl Planner<'_> {
 
     /// Returns every token's products.
     pub(super) fn multiply_dense(&mut self, name: &'static str, product: &Product, x: &Packed) -> Resource {
-        let products = self.scratch(product.width);
+        let width = product.splits * product.width;
+        let products = self.scratch(width);
         let unit = self.target.matrices;
-        for (tile, lengths) in self.by_length(|tokens| ProductTile::dense(unit, tokens, product.width)) {
+        for (tile, lengths) in self.by_length(|tokens| ProductTile::dense(unit, tokens, width)) {
             let bindings = bindings!["x" => x.halves.clone(), "products" => products.clone()];
             self.multiply(name, product, tile, lengths, None, bindings);
         }
@@ -128,7 +149,7 @@ impl Planner<'_> {
         sorted: Option<&Sorted>,
         mut bindings: Bindings,
     ) {
-        let experts = product.experts;
+        let &Product { experts, splits, .. } = product;
         let mut tensors = Tensors::default();
         let (mut jobs, mut groups, mut bytes) = (Vec::new(), 0, 0);
         for (whole, column) in &product.tensors {
@@ -144,7 +165,9 @@ impl Planner<'_> {
             "tile": tile,
             "teams": tile.teams(unit),
             "jobs": jobs,
-            "columns": product.tensors[0].0.columns(),
+            "columns": product.columns() / splits,
+            "splits": splits,
+            "bodies": if sorted.is_some() { tile.bodies(unit) } else { vec![tile.inputs] },
             "width": product.width,
             "pairs_per_input": sorted.map(|sorted| sorted.pairs_per_input),
         });
@@ -159,7 +182,7 @@ impl Planner<'_> {
                 Some(top_k) => most_spans(extent.tokens * top_k, experts, tile.inputs),
                 None => extent.tokens.div_ceil(tile.inputs),
             };
-            Work { grid: [if lengths.contains(&extent.tokens) { groups } else { 0 }, spans, 1], bytes }
+            Work { grid: [if lengths.contains(&extent.tokens) { groups } else { 0 }, spans, splits], bytes }
         });
     }
 }

@@ -24,8 +24,9 @@ impl Planner<'_> {
             job["groups"] = json!(start..groups);
             jobs.push(job);
         }
+        product.split();
         bindings.push(("products".into(), self.multiply_dense(op.name, &product, &x)));
-        let parameters = json!({ "jobs": jobs, "rows": ROWS, "width": product.width });
+        let parameters = json!({ "jobs": jobs, "rows": ROWS, "width": product.width, "splits": product.splits });
         self.launch("finish", "prompt/finish.wgsl", parameters, bindings, per_token(groups));
         Ok(())
     }

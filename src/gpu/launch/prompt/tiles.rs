@@ -1,4 +1,7 @@
 //! How a chunk's products and attention are spread over threads. None of it changes a result on a device.
+//!
+//! On an H100, all workgroups of a multiprocessor share 48 KiB of workgroup memory. So a tile just above 24 KiB
+//! takes half as long again as one just below, and staging a codebook or a second step costs more than it gains.
 
 use serde::Serialize;
 
@@ -50,10 +53,16 @@ impl ProductTile {
         match (unit.is_large(), mean) {
             (false, ..32) => tile(32, 64, 64, 128),
             (false, _) => tile(64, 64, 64, 128),
-            (true, ..48) => tile(32, 128, 64, 256),
-            (true, ..96) => tile(64, 128, 64, 256),
+            (true, ..24) => tile(32, 128, 64, 256),
+            (true, ..64) => tile(64, 128, 32, 128),
             (true, _) => tile(128, 128, 64, 256),
         }
+    }
+
+    /// The lengths of span that get code of their own, so that a short one wastes less.
+    pub fn bodies(&self, unit: MatrixUnit) -> Vec<usize> {
+        let step = (self.teams(unit).down * unit.side).max(self.inputs / if unit.is_large() { 4 } else { 2 });
+        (step..=self.inputs).step_by(step).collect()
     }
 
     /// As square a share for each team as there can be.
