@@ -22,7 +22,7 @@ use crate::{Error, Progress, Result};
 
 /// Where the graph's output starts in a readback buffer, after the results.
 const VALUES_AT: usize = size_of::<Results>().next_multiple_of(16);
-/// Up to this many tokens, windows are quicker than a chunk.
+/// Up to this many tokens, windows can be quicker than a chunk.
 const FEW_TOKENS: usize = 2 * MAX_WINDOW;
 
 #[derive(Clone, Debug, Default)]
