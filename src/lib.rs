@@ -12,6 +12,7 @@
 //! | feature | adds |
 //! |---|---|
 //! | `cli` (default) | The `moebius` program |
+//! | `server` (default) | `moebius serve` |
 //! | `download` (default) | Models named `owner/repo`, fetched from Hugging Face |
 
 mod cpu;

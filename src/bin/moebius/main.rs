@@ -5,6 +5,8 @@ mod evaluate;
 mod info;
 mod input;
 mod run;
+#[cfg(feature = "server")]
+mod serve;
 mod setup;
 mod shelf;
 mod terminal;
@@ -37,6 +39,9 @@ struct Cli {
 enum Command {
     /// Chat in the terminal, or answer one prompt
     Run(run::Run),
+    /// Answer the OpenAI and Anthropic APIs over HTTP, with a chat page
+    #[cfg(feature = "server")]
+    Serve(serve::Serve),
     /// Download a model, or go on with its download, and print its file
     Pull(ModelName),
     /// Show the models in the caches of moebius, Hugging Face, LM Studio and llama.cpp
@@ -73,6 +78,8 @@ fn main() -> ExitCode {
     }
     let outcome = match command.unwrap_or(Command::Run(run)) {
         Command::Run(run) => run.execute(&setup),
+        #[cfg(feature = "server")]
+        Command::Serve(serve) => serve.execute(&setup),
         Command::Pull(model) => shelf::pull(&model, &setup),
         Command::List => shelf::list(&setup),
         Command::Rm(remove) => remove.execute(&setup),
