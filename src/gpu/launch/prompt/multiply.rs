@@ -55,7 +55,7 @@ impl Product {
     pub fn split(&mut self) {
         let least = match self.width {
             ..=512 => 1024,
-            ..4096 => 2048,
+            513..4096 => 2048,
             _ => return,
         };
         let most = MOST_SPLITS.min(self.columns() / least);
