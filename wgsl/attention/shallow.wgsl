@@ -28,23 +28,23 @@ fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) t
     begin(thread, id);
     let filled = min(entry_count(position) - id.y * CHUNK, CHUNK);
 
-    // Asked for now, the values arrive while the scores are worked out.
-#for i in range(value_loads)
-    let entry{{i}} = {{i}} * SHARES + thread / PIECES;
-    var value{{i}}: vec4<u32>;
-    let token{{i}} = chunk_fresh[min(entry{{i}}, CHUNK - 1)];
-    if entry{{i}} < filled && token{{i}} < 0 { value{{i}} = values[chunk_cells[entry{{i}}].y + thread % PIECES]; }
+    // All loads go out together, with no branch between them. What they find for the window's tokens is dropped.
+#for piece in range(0, size // 8, 4)
+    var key{{piece}} = key_piece(chunk_cells[thread / 4], {{piece}} + thread % 4);
 #endfor
+#for i in range(value_loads)
+    let entry{{i}} = min({{i}} * SHARES + thread / PIECES, CHUNK - 1);
+    let cached{{i}} = values[chunk_cells[entry{{i}}].y + thread % PIECES];
+#endfor
+    workgroupBarrier();
+
     let seen = thread / 4 < filled;
     var dot = 0.0;
     if seen {
         let token = chunk_fresh[thread / 4];
+        if token >= 0 {
 #for piece in range(0, size // 8, 4)
-        var key{{piece}} = fresh[(MAX_WINDOW + u32(max(token, 0))) * HEAD_THREADS + {{piece}} + thread % 4];
-#endfor
-        if token < 0 {
-#for piece in range(0, size // 8, 4)
-            key{{piece}} = key_piece(chunk_cells[thread / 4], {{piece}} + thread % 4);
+            key{{piece}} = fresh[(MAX_WINDOW + u32(token)) * HEAD_THREADS + {{piece}} + thread % 4];
 #endfor
         }
 #for piece in range(0, size // 8, 4)
@@ -59,10 +59,9 @@ fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) t
 
     var share = Piece();
 #for i in range(value_loads)
-    if entry{{i}} < filled {
-        if token{{i}} >= 0 { value{{i}} = fresh[u32(token{{i}}) * HEAD_THREADS + thread % PIECES]; }
-        share = add_scaled(share, chunk_weights[entry{{i}}], unpack(value{{i}}));
-    }
+    let token{{i}} = chunk_fresh[entry{{i}}];
+    let value{{i}} = select(cached{{i}}, fresh[u32(max(token{{i}}, 0)) * HEAD_THREADS + thread % PIECES], token{{i}} >= 0);
+    share = add_scaled(share, select(0.0, chunk_weights[entry{{i}}], {{i}} * SHARES + thread / PIECES < CHUNK), unpack(value{{i}}));
 #endfor
     let sum = sum_shares(thread, share);
     if !has_component(thread) { return; }

@@ -20,15 +20,7 @@ fn {{W}}_open(row: Place, unit: u32) -> {{W}}_Unit {
 
 #for j in range(8)
 fn {{W}}_four{{j}}(u: {{W}}_Unit) -> vec4<f32> {
-    // A high nibble is left where it is, with its top bits above it in the 16 bits around.
-    let place = u.index / 2 * 4;
-    let lift = 4 - u.index % 2 * 2;
-    let low = 0x000f000fu << place;
-    let top = 0x00300030u << place;
-    let codes = interleave(
-        (u.low[{{j}}] & low) | ((u.top[{{j}}] << lift) & top),
-        ((u.low[{{j}}] >> 8) & low) | ((u.top[{{j}}] >> (8 - lift)) & top),
-    );
-    return fma(codes, vec4(select(FIELD, FIELD / 16, place != 0)), vec4(-32.0));
+    let low = (u.low[{{j}}] >> (u.index / 2 * 4)) & 0x0f0f0f0f;
+    return affine(low | (((u.top[{{j}}] >> (u.index * 2)) << 4) & 0xf0f0f0f0), 0x3f, 1.0, -32.0);
 }
 #endfor
