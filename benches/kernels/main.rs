@@ -21,7 +21,7 @@ struct Arguments {
     #[arg(long, value_delimiter = ',', value_parser = format)]
     formats: Vec<Format>,
     /// What to time.
-    #[arg(long, value_delimiter = ',', default_value = "dense,moe,shared")]
+    #[arg(long, value_delimiter = ',', default_value = "route,dense,moe,shared")]
     kinds: Vec<Kind>,
     /// Window sizes.
     #[arg(long, value_delimiter = ',', default_value = "1,2,3,4,8", value_parser = clap::value_parser!(u8).range(1..=8))]
@@ -53,6 +53,8 @@ struct Arguments {
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 enum Kind {
+    /// The route kernel alone, with and without a slot map and its bonus.
+    Route,
     /// A large matrix.
     Dense,
     /// MoE layers, with random routing.
@@ -73,6 +75,10 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     let budget = if gpu.info().software { 8 << 20 } else { 384 << 20 };
 
     for &kind in &arguments.kinds {
+        if kind == Kind::Route {
+            measure::routes(&gpu, &arguments.shaders, &arguments.tokens, arguments.rounds.into())?;
+            continue;
+        }
         if let Some(path) = &arguments.model {
             let file = Gguf::open(path)?;
             let graph = if kind == Kind::Dense { models::build(&file)?.graph } else { models::moe_stack(&file)? };

@@ -1,11 +1,11 @@
 //! Times a graph's stages, alone or paired with other kernels.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use moebius::Result;
 use moebius::executor::{Executor, Window};
-use moebius::gpu::{GpuExecutor, Kernels, Site, random_window};
+use moebius::gpu::{Gpu, GpuExecutor, Kernels, Router, Settings, Site, random_window};
 use moebius::graph::Graph;
 
 /// Stands for the window's wall clock among the stages.
@@ -140,6 +140,33 @@ impl Bench<'_> {
         }
         Ok(())
     }
+}
+
+/// Prints the route kernel's median time: resident, streaming, and streaming with cache-aware routing.
+pub fn routes(gpu: &Gpu, shaders: &Path, sizes: &[u8], rounds: usize) -> Result<()> {
+    const REPEATS: usize = 32;
+    let settings = Settings { shaders: Some(shaders.to_owned()), ..Default::default() };
+    for (experts, top_k) in [(256, 8), (512, 10)] {
+        let slots = || (0..experts as u32).map(|expert| if expert % 3 == 0 { expert } else { u32::MAX }).collect();
+        for (label, residency) in
+            [("resident", None), ("streaming", Some((slots(), None))), ("with a bonus", Some((slots(), Some(0.85))))]
+        {
+            let (mut executor, graph) =
+                Router { experts, top_k, group_size: 4, residency, repeats: REPEATS }.load(gpu, &settings)?;
+            executor.warm_up(&graph, 1)?;
+            print!("route {top_k} of {experts}, {label}:");
+            for &tokens in sizes {
+                let mut times = Vec::new();
+                for round in 0..rounds {
+                    let timings = executor.profile(random_window(&graph, tokens.into(), round as u64))?;
+                    times.extend(timings[..REPEATS].iter().map(|timing| timing.time.as_secs_f64()));
+                }
+                print!("  {tokens} token(s) {:.2} µs", 1e6 * quartiles(times.into_iter())[1]);
+            }
+            println!();
+        }
+    }
+    Ok(())
 }
 
 fn quartiles(values: impl Iterator<Item = f64>) -> [f64; 3] {

@@ -13,6 +13,7 @@ mod pace;
 mod plan;
 mod profile;
 mod program;
+mod router;
 mod shader;
 mod snapshots;
 #[cfg(test)]
@@ -24,5 +25,6 @@ pub use device::{AdapterInfo, Choice, Gpu};
 pub use executor::{GpuExecutor, Settings};
 pub use memory::Memory;
 pub use program::Kernels;
+pub use router::Router;
 pub use tiles::{Site, Tile, Tiles};
 pub use tune::{Tuned, random_window, tune};

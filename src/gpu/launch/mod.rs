@@ -18,8 +18,7 @@ use std::ops::Range;
 
 use serde_json::Value as Json;
 
-#[cfg(test)]
-pub use route::{Residency, Routing};
+pub use route::{GROUP_WORDS, Residency, Routing};
 
 use super::inputs::{HEADER, Inputs, is_late};
 use super::plan::{Bindings, Extent, Launch, Per, Phase, Plan, Resource, State, Target, Work};

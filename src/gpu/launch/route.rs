@@ -5,7 +5,7 @@ use crate::gpu::plan::{Bindings, Resource, Work};
 use crate::gpu::tiles::Site;
 
 /// Four-byte words in `Group` of `wgsl/moe/group.wgsl`.
-const GROUP_WORDS: usize = 6;
+pub const GROUP_WORDS: usize = 6;
 
 pub struct Routing {
     pub scores: Resource,

@@ -95,6 +95,19 @@ fn activations_beyond_the_range_of_f16_are_right() {
     }
 }
 
+/// As on GPUs whose subgroup size varies, where kernels are built for the least.
+#[test]
+fn subgroups_may_be_wider_than_kernels_assume() {
+    let graph = super::models::graph("qwen35moe");
+    let script = Script::random(&graph, 3, 1);
+    for gpu in GPUS.iter() {
+        let mut cautious = gpu.clone();
+        cautious.target.subgroup = 4;
+        cautious.target.class = crate::gpu::tiles::Class::Wide;
+        script.check_executor("subgroups of 4", &mut guarded(&cautious, &graph), &script.on_cpu(&graph), &[&[1]], 3e-3);
+    }
+}
+
 #[test]
 fn more_rows_than_a_grid_is_wide() {
     let graph = product(Format::Q2_0, 1024, 4 * 65536 + 3);

@@ -1,9 +1,6 @@
 use super::*;
 use crate::cpu;
-use crate::gpu::Kernels;
-use crate::gpu::inputs::Inputs;
-use crate::gpu::launch::{Planner, Residency, Routing};
-use crate::gpu::plan::Resource;
+use crate::gpu::Router;
 
 const GROUP_SIZE: usize = 4;
 
@@ -24,33 +21,11 @@ fn slot(expert: usize) -> u32 {
 
 /// Runs the route kernel alone on each window of scores, and compares its groups with the CPU's choice.
 fn check(experts: usize, top_k: usize, bonus: Option<f32>, windows: &[Vec<f32>]) {
-    let mut case = Case::new(0);
-    let scores = case.input(experts);
-    let output = case.builder.value(top_k * size_of::<Group>() / 4);
-    let graph = case.finish(output);
-    let slots: Vector = (0..experts).map(|expert| f32::from_bits(slot(expert))).collect();
     let resident: Vec<_> = (0..experts).map(|expert| slot(expert) != u32::MAX).collect();
-    let routing = Routing {
-        scores: Resource::Input(Inputs::new(&graph, 8).range(scores).unwrap()),
-        experts,
-        top_k,
-        residency: bonus.map(|_| Residency { slots: (&slots).into(), bonus }),
-    };
+    let residency = bonus.map(|_| ((0..experts).map(slot).collect(), bonus));
+    let router = Router { experts, top_k, group_size: GROUP_SIZE, residency, repeats: 1 };
     for gpu in GPUS.iter() {
-        let plan = |capacity: usize| {
-            let tiles = Tiles::default();
-            let mut planner = Planner::new(&graph, gpu.target, &tiles, capacity);
-            let Resource::Scratch(groups) = planner.route(&routing, GROUP_SIZE.min(capacity), None) else {
-                unreachable!()
-            };
-            planner.sample(groups, output.width);
-            planner.finish(groups)
-        };
-        let mut kernels = Kernels::new(None, Tiles::default());
-        for capacity in [1, 2, 4, 8] {
-            kernels.install(gpu, plan(capacity), capacity, true).unwrap();
-        }
-        let mut executor = GpuExecutor::for_plan(gpu, graph.clone(), &plan(1), kernels, true, &mut |_| {}).unwrap();
+        let (mut executor, _) = router.load(gpu, &Settings { guarded: true, ..Default::default() }).unwrap();
         for input in windows {
             let tokens = (0..input.len() / experts).map(|position| token(0, position)).collect();
             let values = executor.run(Window { tokens, want: Want::Values, input: input.clone() }).unwrap().values;
