@@ -5,6 +5,7 @@ use std::net::TcpStream;
 use std::process::{Child, Command, Stdio};
 use std::time::Duration;
 
+use moebius::gguf::FromValue;
 use moebius::models::fixtures::{CONTEXT, Fixture};
 use serde_json::{Value, json};
 use tempfile::TempDir;
@@ -17,6 +18,10 @@ const PLAIN: &str = "{% for m in messages %}<|im_start|>{{ m.content }}<|im_end|
 /// Refuses every chat, with what it was given as the reason.
 const MIRROR: &str = "{{ raise_exception('@@' ~ ([messages, tools] | tojson) ~ '@@') }}";
 
+/// Two of the fixture's tokens are respelled, so that a bias can make it call tools.
+const CALL_TOKENS: [(usize, &str); 2] =
+    [(260, "<|tool_call|>"), (269, r#"[{"name": "f", "arguments": {"x": 1}}, {"name": "g", "arguments": {}}]"#)];
+
 struct Server {
     process: Child,
     address: String,
@@ -26,6 +31,12 @@ struct Server {
 fn spawn(template: &str, flags: &str) -> (Child, TempDir) {
     let (folder, mut fixture) = (tempfile::tempdir().unwrap(), Fixture::new("granitemoe").with_text());
     fixture.keys.insert("tokenizer.chat_template".into(), template.into());
+    let tokens = Vec::<&str>::from_value(&fixture.keys["tokenizer.ggml.tokens"]).unwrap();
+    let mut tokens = Vec::from_iter(tokens.into_iter().map(String::from));
+    for (id, spelling) in CALL_TOKENS {
+        tokens[id] = spelling.into();
+    }
+    fixture.keys.insert("tokenizer.ggml.tokens".into(), tokens.into());
     let mut command = Command::new(env!("CARGO_BIN_EXE_moebius"));
     command.arg("serve").arg(fixture.write(folder.path())).args(["--device", "cpu", "--port", "0"]);
     command.args(flags.split_whitespace()).env_remove("MOEBIUS_API_KEY").stderr(Stdio::piped());
@@ -138,6 +149,28 @@ fn reasoning_comes_apart_from_the_answer() {
         assert!(!message[key].as_str().unwrap().is_empty());
         assert_eq!([&blocks[index][block], &items[index]["content"][0]["text"]], [&message[key]; 2]);
     }
+}
+
+#[test]
+fn parallel_calls_come_one_by_one_unless_only_one_may() {
+    let server = Server::start(&format!("{{# <|tool_call|> #}}{PLAIN}"), "--presence-penalty 9000");
+    let body = with(&ask("Go", 9), json!({"logit_bias": {"260": 3000, "269": 2000, "257": 1000}}));
+    let offer = |tool: fn(&str) -> Value| with(&body, json!({"tools": [tool("f"), tool("g")]}));
+
+    let chat = offer(|name| json!({"type": "function", "function": {"name": name}}));
+    let events = server.events(CHAT, &chat);
+    let indices =
+        Vec::from_iter(events.iter().filter_map(|event| event.pointer("/choices/0/delta/tool_calls/0/index")));
+    assert_eq!(indices, [0, 1]);
+    assert_eq!(joined(&events, "/choices/0/finish_reason"), "tool_calls");
+    let single = server.post(CHAT, &with(&chat, json!({"parallel_tool_calls": false})), 200);
+    assert_eq!(single["choices"][0]["message"]["tool_calls"].as_array().unwrap().len(), 1);
+
+    let events = server.events(MESSAGES, &offer(|name| json!({"name": name})));
+    let found = ["/content_block/name", "/delta/partial_json", "/delta/stop_reason"].map(|at| joined(&events, at));
+    assert_eq!(found, ["fg", r#"{"x":1}{}"#, "tool_use"]);
+    let response = server.post(RESPONSES, &offer(|name| json!({"type": "function", "name": name})), 200);
+    assert_eq!(joined(response["output"].as_array().unwrap(), "/arguments"), r#"{"x":1}{}"#);
 }
 
 #[test]

@@ -126,21 +126,28 @@ def coding_agent(url):
 def page(url):
     with sync_playwright() as playwright:
         tab = playwright.chromium.launch(executable_path=shutil.which("chromium")).new_page()
-        expect.set_options(timeout=300_000)
+        expect.set_options(timeout=120_000)
         requests, errors = [], []
         tab.on("request", lambda request: requests.append(request.url))
         tab.on("pageerror", lambda error: errors.append(error))
         tab.goto(url)
         tab.get_by_label("API key").fill("test")
-        tab.get_by_label("Message").fill("Write <b>hi</b> ten times.")
+        tab.get_by_label("Message").fill("Count to 100.")
         expect(tab.locator("#model")).to_contain_text("tokens of context")
         tab.keyboard.press("Enter")
-        expect(tab.locator(".assistant")).to_contain_text("<b>hi</b>")
+        expect(tab.locator(".assistant")).to_have_text(re.compile(r".{12}", re.DOTALL))
         expect(tab.locator("#status")).to_have_text(re.compile(r"[\d.]+ tokens/s"))
         tab.screenshot(path=SCREENSHOT)
         tab.get_by_role("button", name="Stop").click()
         expect(tab.locator("#status")).to_contain_text("Stopped")
-        assert tab.locator("#log b").count() == 0 and not errors, errors
+
+        markup = "<b>bold</b><img src=x>"
+        chunk = json.dumps({"choices": [{"delta": {"content": markup}}]})
+        tab.route("**/chat/completions", lambda route: route.fulfill(body=f"data: {chunk}\n\n"))
+        tab.get_by_label("Message").fill(markup)
+        tab.get_by_role("button", name="Send").click()
+        expect(tab.locator(".assistant").last).to_have_text(markup)
+        assert tab.locator("#log b, #log img").count() == 0 and not errors, errors
         assert all(request.startswith(url) for request in requests), requests
 
 
