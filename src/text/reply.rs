@@ -59,6 +59,8 @@ pub struct ReplyParser<'a> {
     markup: Markup,
     calls: Option<CallFormat>,
     tools: Vec<Value>,
+    /// Whether reasoning may yet begin with a tag.
+    may_think: bool,
     section: Section,
     header: String,
     call: String,
@@ -71,9 +73,10 @@ pub struct ReplyParser<'a> {
 impl<'a> ReplyParser<'a> {
     pub(super) fn new(markup: Markup, calls: Option<CallFormat>, tokenizer: &'a Tokenizer, prompt: &[u32]) -> Self {
         let last_visible = prompt.iter().copied().rfind(|&id| !tokenizer.bytes(id).trim_ascii().is_empty());
+        let last_marker = last_visible.and_then(|id| tokenizer.marker(id));
         let section = match markup {
             Markup::Harmony => Section::Header,
-            Markup::Think if last_visible.and_then(|id| tokenizer.marker(id)) == Some("<think>") => Section::Reasoning,
+            Markup::Think if last_marker == Some("<think>") => Section::Reasoning,
             _ => Section::Answer,
         };
         Self {
@@ -82,6 +85,7 @@ impl<'a> ReplyParser<'a> {
             markup,
             calls,
             tools: Vec::new(),
+            may_think: markup == Markup::Think && last_marker != Some("</think>"),
             section,
             call: String::new(),
             header: String::new(),
@@ -116,7 +120,7 @@ impl<'a> ReplyParser<'a> {
 
     /// The markers that may come in place of the answer's first token.
     pub(crate) fn detours(&self) -> impl Iterator<Item = u32> {
-        let think = (self.markup == Markup::Think && self.message.reasoning.is_empty()).then_some("<think>");
+        let think = self.may_think.then_some("<think>");
         let markers = think.into_iter().chain(self.call_opener()).filter(|_| self.message.content.is_empty());
         markers.filter_map(|marker| self.tokenizer.markers.id(marker))
     }
@@ -181,7 +185,7 @@ impl<'a> ReplyParser<'a> {
         if self.section == Section::Call {
             self.end_call();
         }
-        self.section = section;
+        (self.section, self.may_think) = (section, false);
         if section != Section::Call {
             self.header.clear();
         }
