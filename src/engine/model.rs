@@ -22,9 +22,10 @@ pub struct Model(Arc<Loaded>);
 struct Loaded {
     file: Arc<ModelFile>,
     info: ModelInfo,
-    device: Device,
     context: usize,
+    /// Dropped before the device: a thread that has used a driver must end while that is still loaded.
     worker: Worker,
+    device: Device,
 }
 
 impl Model {
