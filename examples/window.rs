@@ -38,8 +38,8 @@ struct Scene {
     queue: wgpu::Queue,
     pipeline: wgpu::RenderPipeline,
     start: Instant,
-    loading: Option<JoinHandle<moebius::Result<Reply>>>,
-    reply: Option<Reply>,
+    loading: Option<JoinHandle<moebius::Result<Model>>>,
+    running: Option<(Model, Reply)>,
     tokens: u32,
 }
 
@@ -51,19 +51,18 @@ impl Scene {
         let wanted = wgpu::RequestAdapterOptions { compatible_surface: Some(&surface), ..Default::default() };
         let adapter = pollster::block_on(instance.request_adapter(&wanted))?;
         let (device, queue) = pollster::block_on(adapter.request_device(&Device::descriptor(&adapter)))?;
+        let size = window.inner_size();
+        let config = surface.get_default_config(&adapter, size.width, size.height).ok_or("the GPU cannot draw here")?;
+        surface.configure(&device, &config);
 
         // Loading blocks, so it has a thread. The reply needs none of ours.
         let lent = Device::lent(&adapter, &device, &queue)?;
         let loading = thread::spawn(move || {
             let options = LoadOptions::default();
             let file = ModelFile::open(std::env::args().nth(1).as_deref(), &options, &mut |_| {})?;
-            let model = Model::load(file, &lent, &options, &mut |_| {})?;
-            model.reply(&[Message::user("Describe a Möbius strip.")], &ReplyOptions::default())
+            Model::load(file, &lent, &options, &mut |_| {})
         });
 
-        let size = window.inner_size();
-        let config = surface.get_default_config(&adapter, size.width, size.height).ok_or("the GPU cannot draw here")?;
-        surface.configure(&device, &config);
         let (pipeline, start) = (pipeline(&device, config.format), Instant::now());
         Ok(Self {
             window,
@@ -74,7 +73,7 @@ impl Scene {
             pipeline,
             start,
             loading: Some(loading),
-            reply: None,
+            running: None,
             tokens: 0,
         })
     }
@@ -82,9 +81,11 @@ impl Scene {
     /// Takes what the model has made since the last frame, without waiting for more.
     fn read(&mut self) -> Result {
         if let Some(loading) = self.loading.take_if(|loading| loading.is_finished()) {
-            self.reply = Some(loading.join().map_err(|_| "loading panicked")??);
+            let model = loading.join().map_err(|_| "loading panicked")??;
+            let reply = model.reply(&[Message::user("Describe a Möbius strip.")], &ReplyOptions::default())?;
+            self.running = Some((model, reply));
         }
-        while let Some(Poll::Ready(Some(event))) = self.reply.as_mut().map(Reply::poll) {
+        while let Some(Poll::Ready(Some(event))) = self.running.as_mut().map(|(_, reply)| reply.poll()) {
             match event? {
                 Event::Token(_) => self.tokens += 1,
                 Event::Text(text) => print!("{text}"),
@@ -104,6 +105,8 @@ impl Scene {
             wgpu::CurrentSurfaceTexture::Timeout | wgpu::CurrentSurfaceTexture::Occluded => return,
             outdated => {
                 drop(outdated);
+                // Nothing may be submitted while a surface is configured, so a new size waits until loading is done.
+                let Some(_pause) = self.running.as_ref().map(|(model, _)| model.pause()) else { return };
                 (self.config.width, self.config.height) = (size.width.max(1), size.height.max(1));
                 return self.surface.configure(&self.device, &self.config);
             }

@@ -21,6 +21,7 @@ fn paint(corner: Corner) -> @location(0) vec4<f32> {
 
     let pixel = vec2<u32>(corner.position.xy);
     let cell = pixel / 20u;
-    let is_token = cell.x < 32u && cell.y * 32u + cell.x < corner.state >> 16u && all(pixel % 20u >= vec2(4u));
+    let tokens = corner.state >> 16u;
+    let is_token = (cell.x < 32u) && (cell.y * 32u + cell.x < tokens) && all(pixel % 20u >= vec2(4u));
     return vec4(select(colour + 0.01, vec3(0.2, 0.8, 0.4), is_token), 1.0);
 }

@@ -38,8 +38,8 @@ pub mod quant;
 
 pub use engine::{
     Activity, Chat, Counts, Device, DeviceChoice, Drafting, Effort, EndReason, Event, FormatShare, LoadOptions, Logits,
-    Model, ModelFile, ModelInfo, Mtp, Odds, Penalties, Perplexity, PromptCache, Reply, ReplyOptions, Summary, Thinking,
-    Token, ToolChoice, bench,
+    Model, ModelFile, ModelInfo, Mtp, Odds, Pause, Penalties, Perplexity, PromptCache, Reply, ReplyOptions, Summary,
+    Thinking, Token, ToolChoice, bench,
 };
 pub use error::{Error, Result};
 pub use gpu::{AdapterInfo, Memory, Tuned};

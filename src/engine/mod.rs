@@ -30,7 +30,7 @@ pub use device::{Device, DeviceChoice};
 pub use evaluate::{Logits, Perplexity};
 pub use event::{Counts, EndReason, Event, Odds, Summary, Token};
 pub use file::{FormatShare, ModelFile, ModelInfo};
-pub use model::Model;
+pub use model::{Model, Pause};
 pub use options::{Drafting, Effort, LoadOptions, Mtp, Penalties, PromptCache, ReplyOptions, Thinking, ToolChoice};
 pub use reply::Reply;
 pub use worker::Activity;

@@ -1,6 +1,6 @@
 //! A model on a device.
 
-use std::sync::Arc;
+use std::sync::{Arc, mpsc};
 
 use super::draft::Predictor;
 use super::prefixes::Prefixes;
@@ -26,6 +26,14 @@ struct Loaded {
     /// Dropped before the device: a thread that has used a driver must end while that is still loaded.
     worker: Worker,
     device: Device,
+}
+
+/// Keeps a model from submitting work until it is dropped. [`Model::pause`] makes one.
+#[must_use]
+pub struct Pause {
+    _gate: mpsc::Sender<()>,
+    /// Dropped after the gate, since the last handle waits for the model's thread.
+    _model: Model,
 }
 
 impl Model {
@@ -104,6 +112,20 @@ impl Model {
     /// are none, only the weights stay on the device.
     pub fn forget(&self) {
         self.worker().post(|scheduler| scheduler.forget());
+    }
+
+    /// Waits for the window that is running, and holds back all others. On a [lent](Device::lent) device, pause
+    /// while a surface is configured: wgpu fails if anything is submitted meanwhile.
+    ///
+    /// Calls that wait for the model, a second pause among them, wait until this one is dropped.
+    pub fn pause(&self) -> Pause {
+        let ((gate, opened), (arrival, arrived)) = (mpsc::channel(), mpsc::channel::<()>());
+        self.worker().post(move |_| {
+            drop(arrival);
+            _ = opened.recv();
+        });
+        _ = arrived.recv();
+        Pause { _gate: gate, _model: self.clone() }
     }
 
     pub(super) fn worker(&self) -> &Worker {

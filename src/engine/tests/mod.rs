@@ -75,13 +75,6 @@ fn finish(reply: Reply) -> Summary {
     summary
 }
 
-/// Keeps the model's thread waiting until the result is dropped.
-fn hold(model: &Model) -> std::sync::mpsc::Sender<()> {
-    let (gate, opened) = std::sync::mpsc::channel();
-    model.worker().post(move |_| _ = opened.recv());
-    gate
-}
-
 fn refusal<T>(result: Result<T>) -> String {
     result.err().expect("an error").to_string()
 }
@@ -123,10 +116,10 @@ fn a_reply_says_why_it_ended() {
     assert_eq!((reason, generated), (EndReason::Finished, ids.len()));
     assert!(model.file().tokenizer().unwrap().is_end(ids[generated - 1]));
 
-    let gate = hold(&model);
+    let pause = model.pause();
     let mut reply = chat.complete("b", &uniform).unwrap();
     reply.stop();
-    drop(gate);
+    drop(pause);
     assert_eq!(finish(reply).reason, EndReason::Stopped);
 }
 

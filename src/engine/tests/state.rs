@@ -107,9 +107,9 @@ fn more_chats_than_fit_a_window_get_the_tokens_that_they_would_alone() {
             let log_probabilities = (case % 4 == 3).then_some(1);
             (ids(1 + 2 * case, case as u64), ReplyOptions { log_probabilities, ..seeded(12 - case) })
         }));
-        let gate = hold(&model);
+        let pause = model.pause();
         let replies = Vec::from_iter(cases.iter().map(|(prompt, options)| model.chat().generate(prompt, options)));
-        drop(gate);
+        drop(pause);
         for (reply, (prompt, options)) in replies.into_iter().zip(&cases).rev() {
             assert_eq!(tokens(reply.unwrap()).0, alone(&model, prompt, options), "{kind} on {device:?}");
         }
@@ -120,7 +120,7 @@ fn more_chats_than_fit_a_window_get_the_tokens_that_they_would_alone() {
 fn the_queue_is_fair_and_a_long_prompt_holds_nobody_up() {
     let model = on_cpu(&granite());
     let (sender, order) = mpsc::channel();
-    let gate = hold(&model);
+    let pause = model.pause();
     let replies = Vec::from_iter((0..11).map(|index| {
         let mut reply = model.chat().generate(&ids(if index == 0 { 1200 } else { 2 }, index), &seeded(2)).unwrap();
         let sender = sender.clone();
@@ -129,7 +129,7 @@ fn the_queue_is_fair_and_a_long_prompt_holds_nobody_up() {
         reply
     }));
     assert_eq!(order.try_iter().count(), 11);
-    drop((gate, sender));
+    drop((pause, sender));
     replies.into_iter().for_each(|reply| _ = reply.finish().unwrap());
     let order: Vec<u64> = order.iter().collect();
     assert!((0..11).map(|index| order.iter().position(|&woken| woken == index)).is_sorted());
