@@ -33,17 +33,17 @@ fn weigh(thread: u32, filled: u32) {
     var dot{{e}}_{{head}} = 0.0;
   #endfor
 #endfor
-#set batch = 2 if size % 64 == 0 else 1
-    for (var piece = lane; piece < HEAD_THREADS && first < filled; piece += {{4 * batch}}) {
-#for i in range(4 * batch)
-        let packed{{i}} = key_piece(at{{i % 4}}, piece + {{i // 4 * 4}});
+    for (var piece = lane; piece < HEAD_THREADS && first < filled; piece += 4) {
+#for e in range(4)
+        let packed{{e}} = key_piece(at{{e}}, piece);
 #endfor
-#for step in range(batch)
-  #for head in range(together)
-        let query{{step}}_{{head}} = queries[{{head}} * HEAD_THREADS + piece + {{4 * step}}];
-    #for e in range(4)
-        dot{{e}}_{{head}} = dot_piece(unpack(packed{{4 * step + e}}), query{{step}}_{{head}}, dot{{e}}_{{head}});
-    #endfor
+#for e in range(4)
+        let key{{e}} = unpack(packed{{e}});
+#endfor
+#for head in range(together)
+        let query{{head}} = queries[{{head}} * HEAD_THREADS + piece];
+  #for e in range(4)
+        dot{{e}}_{{head}} = dot_piece(key{{e}}, query{{head}}, dot{{e}}_{{head}});
   #endfor
 #endfor
     }

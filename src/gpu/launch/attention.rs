@@ -71,7 +71,8 @@ impl Planner<'_> {
         // How far heads go apart, the splits that keep the device busy, and the heads whose sums fit registers.
         let (shallow, most_splits, most_together) = match self.target.class {
             Class::Apple => (256, 16, 4),
-            Class::Wide => (1024, 128, 8),
+            // Two waves of shallow workgroups still take less than one deep one.
+            Class::Wide => ((512 / heads).clamp(2, 32) * SHALLOW_CHUNK, 128, 8),
         };
         let deep_splits = if most_entries > shallow { most_entries.div_ceil(DEEP_CHUNK).min(most_splits) } else { 0 };
         let splits = deep_splits.max(most_entries.min(shallow).div_ceil(SHALLOW_CHUNK));

@@ -1,11 +1,12 @@
 //! How a matrix product is spread over threads, per format, shape and device.
 
+mod defaults;
+
 use std::collections::BTreeMap;
 use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use crate::executor::MAX_WINDOW;
 use crate::graph::UNIT;
 use crate::quant::Format;
 
@@ -107,7 +108,8 @@ impl Site {
         let even = [1, 2, 3, 5, 8].map(|steps| lanes_for(self.units().div_ceil(steps)));
         let usual =
             [8, 16, 32].into_iter().filter(|&lanes| 5 * self.units() >= 3 * self.units().next_multiple_of(lanes));
-        let mut counts: Vec<_> = even.into_iter().chain(usual).filter(|lanes| (8..=most).contains(lanes)).collect();
+        let mut counts: Vec<_> =
+            even.into_iter().chain(usual).filter(|lanes| (8..=most.min(even[0].max(8))).contains(lanes)).collect();
         counts.extend((self.stage == Stage::Down || counts.is_empty()).then_some(4));
         counts.sort_unstable();
         counts.dedup();
@@ -166,58 +168,6 @@ impl Site {
         let teams = tile.teams * if tile.fused && self.stage == Stage::Down { self.experts } else { 1 };
         let parts = teams * self.streams * tile.lanes / tile.run(4);
         strands <= 8 && strands * tile.group <= MOST_SUMS && parts * strands * tile.group <= MOST_PARTS
-    }
-
-    fn default_lanes(&self, class: Class) -> usize {
-        let sixteens = self.formats.iter().any(|format| matches!(format, Format::IQ2_XS | Format::IQ3_S));
-        let wanted = match (class, self.stage) {
-            (Class::Apple, Stage::Down) => 8,
-            (Class::Apple, Stage::GateUp) if sixteens => 16,
-            (Class::Apple, _) => 32.max((1 << 14) / (self.rows * self.streams)),
-            (Class::Wide, Stage::Down) => (self.units() / 2).clamp(8, 32),
-            (Class::Wide, Stage::GateUp) => 16.max((1 << 17) / self.rows),
-            (Class::Wide, _) => {
-                16.max((if self.rows <= 4096 { 1 << 19 } else { 3 << 16 }) / (self.rows * self.streams))
-            }
-        };
-        let counts = self.lane_counts();
-        counts.iter().rfind(|&&lanes| lanes <= wanted).copied().unwrap_or(counts[0])
-    }
-
-    fn default_tile(&self, class: Class, lanes: usize, capacity: usize) -> Tile {
-        // A small matrix stays in the cache, and more workgroups hide more latency.
-        let cached = class == Class::Wide && self.rows <= 2048;
-        let fused = match self.stage {
-            Stage::Dense => self.normed && (capacity <= 2 || cached),
-            // Routing in every workgroup pays only where cores would otherwise idle.
-            Stage::GateUp => class == Class::Wide,
-            Stage::Down => capacity == 1 || class == Class::Wide,
-        };
-        let group = if self.stage == Stage::Dense {
-            if cached { capacity.min(if capacity == MAX_WINDOW { 4 } else { 2 }) } else { capacity }
-        } else if fused {
-            1
-        } else {
-            capacity.min(MAX_WINDOW / 2)
-        };
-        let strands = match (class, self.stage) {
-            (Class::Apple, _) => 2,
-            (Class::Wide, Stage::Dense) if capacity == 1 || cached => 1 + usize::from(self.rows >= 1 << 16),
-            (Class::Wide, Stage::Dense) => capacity.clamp(2, 4),
-            (Class::Wide, Stage::GateUp) => 2 * capacity.min(2),
-            // Narrow formats have more arithmetic to a byte, and need the input for more rows.
-            (Class::Wide, Stage::Down) => capacity.min(2) * if self.formats[0].bytes(256) < 128 { 2 } else { 1 },
-        };
-        let counts = self.team_counts(lanes, fused);
-        // A fused down product ends on few threads, which more rows to a workgroup keep busier.
-        let most = if class == Class::Wide && fused && self.stage == Stage::Down { 50 / lanes } else { 0 };
-        let teams = *counts.iter().rfind(|&&teams| teams <= most).unwrap_or(&counts[0]);
-        let tile = |rows| Tile { lanes, rows, teams, group, fused, staged: false };
-        let fitting = [8, 4, 2]
-            .map(tile)
-            .into_iter()
-            .find(|tile| tile.rows * self.matrices <= strands && self.has_room_for(tile));
-        fitting.unwrap_or(tile(1))
     }
 }
 
