@@ -11,11 +11,12 @@ const THREADS = 4 * CHUNK;
 {{ across_workgroup(4 * chunks.shallow, "f32") }}
 var<workgroup> chunk_weights: array<f32, CHUNK>;
 
-// The window's keys and values come from here, since a barrier on the cache itself takes over a microsecond.
-var<workgroup> fresh: array<vec4<u32>, 2 * MAX_WINDOW * HEAD_THREADS>; // [value, key][token][piece]
+const TOKENS = {{tokens}}u;
+// The window's keys and values come from here, since a barrier on the cache itself would fence the whole device.
+var<workgroup> fresh: array<vec4<u32>, 2 * TOKENS * HEAD_THREADS>; // [value, key][token][piece]
 var<workgroup> chunk_fresh: array<i32, CHUNK>; // an entry's token there; negative for earlier ones
 
-fn keep_fresh(thread: u32, packed: vec4<u32>, of_key: bool) { fresh[u32(of_key) * MAX_WINDOW * HEAD_THREADS + thread] = packed; }
+fn keep_fresh(thread: u32, packed: vec4<u32>, of_key: bool) { fresh[u32(of_key) * TOKENS * HEAD_THREADS + thread] = packed; }
 
 fn note_position(entry: u32, id: vec3<u32>, position: u32) {
     chunk_fresh[entry] = i32(position) - i32(window.tokens[window.tokens[id.z].first].position);
@@ -44,7 +45,7 @@ fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) t
         let token = chunk_fresh[thread / 4];
         if token >= 0 {
 #for piece in range(0, size // 8, 4)
-            key{{piece}} = fresh[(MAX_WINDOW + u32(token)) * HEAD_THREADS + {{piece}} + thread % 4];
+            key{{piece}} = fresh[(TOKENS + u32(token)) * HEAD_THREADS + {{piece}} + thread % 4];
 #endfor
         }
 #for piece in range(0, size // 8, 4)

@@ -102,6 +102,7 @@ impl Planner<'_> {
             let mut parameters = parameters.clone();
             for (name, value) in [
                 ("key_heads", key_heads.into()),
+                ("tokens", self.capacity.into()),
                 ("page", page.into()),
                 ("together", together.into()),
                 ("q_norm", norm(op.q_norm.as_ref())),
