@@ -24,8 +24,6 @@ use crate::{Error, Progress, Result};
 const VALUES_AT: usize = size_of::<Results>().next_multiple_of(16);
 /// Up to this many tokens, windows can be quicker than a chunk.
 const FEW_TOKENS: usize = 2 * MAX_WINDOW;
-/// Launches that keep the GPU busy while the rest of a window is submitted.
-const AFTER_PAUSE: usize = 64;
 
 #[derive(Clone, Debug, Default)]
 pub struct Settings {
@@ -168,14 +166,12 @@ impl GpuExecutor {
         let (pause, end) = (program.plan.pause, program.plan.launches.len());
         let mut cuts = if run.is_chunk() { self.pace.cuts(&self.graph, &program.plan, run.extent) } else { Vec::new() };
         cuts.extend(pause.into_iter().chain([0, end]));
-        // The GPU idles until the submission after the pause has been checked, so that one is short.
-        cuts.extend(pause.filter(|_| !run.is_chunk()).map(|pause| end.min(pause + AFTER_PAUSE)));
         cuts.sort_unstable();
         cuts.dedup();
         let (inputs, buffer) = self.inputs_for(run.extent.tokens);
         inputs.write_early(&gpu.queue, buffer, window, self.serial);
 
-        let (mut first, mut last, mut encoded) = (None, None, Vec::new());
+        let (mut first, mut last) = (None, None);
         for &[start, stop] in cuts.array_windows() {
             let program = self.kernels.program(run.extent.tokens).expect("it was just prepared");
             let mut encoder = gpu.encoder();
@@ -194,19 +190,13 @@ impl GpuExecutor {
                 }
                 readback.map_after(&encoder);
             }
-            encoded.push((start, encoder.finish()));
-            // All that follows a window's pause is encoded before the host waits.
-            if !run.is_chunk() && stop < end && pause.is_some_and(|pause| start >= pause) {
-                continue;
+            let commands = encoder.finish();
+            if pause == Some(start) {
+                self.write_late_feeds(window)?;
             }
-            for (start, commands) in encoded.drain(..) {
-                if pause == Some(start) {
-                    self.write_late_feeds(window)?;
-                }
-                let submitted = Instant::now();
-                let first = *first.get_or_insert(submitted);
-                last = Some((gpu.submit(commands)?, if run.is_chunk() { first } else { submitted }));
-            }
+            let submitted = Instant::now();
+            let first = *first.get_or_insert(submitted);
+            last = Some((gpu.submit(commands)?, if run.is_chunk() { first } else { submitted }));
         }
         let (submission, submitted) = last.expect("every plan ends with a stamp");
         self.running.push_back(Running { submission, submitted, readback, serial: self.serial, run });

@@ -17,17 +17,47 @@ fn every_turn_equals_a_fresh_chat_and_reuses_what_it_can() {
                 assert_eq!(reply, alone(&model, prompt, &seeded(3)), "{kind} on {device:?}");
                 (reply, counts.reused)
             };
-            let first = ids(17, 1);
+            // No prompt is long enough for a chunk, whose rounding differs from that of windows.
+            let first = ids(9, 1);
             let (reply, _) = turn(&first);
             assert_eq!(turn(&ids(9, 3)).1, 0);
-            let mut second = [first, reply, ids(5, 2)].concat();
-            assert_eq!(turn(&second).1, 19);
-            assert_eq!(turn(&second).1, 24);
+            let mut second = [first, reply, ids(4, 2)].concat();
+            assert_eq!(turn(&second).1, 11);
+            assert_eq!(turn(&second).1, 15);
             // A model that cannot rewind keeps a state where it sees two prompts part.
-            second[8] ^= 1;
-            assert_eq!(turn(&second).1, if kind == "granitemoe" { 8 } else { 0 });
-            second[8] ^= 2;
-            assert_eq!(turn(&second).1, 8);
+            second[5] ^= 1;
+            assert_eq!(turn(&second).1, if kind == "granitemoe" { 5 } else { 0 });
+            second[5] ^= 2;
+            assert_eq!(turn(&second).1, 5);
+        }
+    }
+}
+
+/// What is reused was read in other windows and chunks than a fresh chat reads it in.
+#[test]
+fn reuse_around_chunks_changes_probabilities_only_by_rounding() {
+    for kind in KINDS {
+        let model = load(&Fixture::new(kind), &DeviceChoice::Gpu, None).unwrap();
+        let next = |prompt: &[u32], reuse| {
+            let options = ReplyOptions { log_probabilities: Some(8), reuse, ..seeded(1) };
+            let mut chat = model.chat();
+            let events: Vec<_> = chat.generate(prompt, &options).unwrap().map(Result::unwrap).collect();
+            let odds =
+                events.iter().find_map(|event| if let Event::Token(token) = event { token.odds.clone() } else { None });
+            let Some(Event::End(summary)) = events.last() else { panic!("the last event is not the end") };
+            (odds.unwrap().likeliest, summary.counts.reused, chat)
+        };
+        let mut prompt = ids(20, 1);
+        let mut chats = vec![next(&prompt, true).2];
+        for added in [5, 20] {
+            let before = prompt.len();
+            prompt.extend(ids(added, 2));
+            let ((warm, reused, chat), (cold, ..)) = (next(&prompt, true), next(&prompt, false));
+            chats.push(chat);
+            assert!(reused >= before - 1, "{kind} reused {reused} of {before}");
+            for (warm, cold) in warm.iter().zip(&cold) {
+                assert!((warm.1 - cold.1).abs() < 0.02, "{kind}: {warm:?} after reuse, {cold:?} without");
+            }
         }
     }
 }
