@@ -134,7 +134,6 @@ def save_random_model(case: Case, folder: Path, logits_file: Path) -> None:
 def convert(case: Case, llama_cpp: Path, folder: Path, model_file: Path) -> None:
     sys.path[:0] = [str(llama_cpp), str(llama_cpp / "gguf-py")]
     import conversion
-
     import gguf
 
     settings = conversion.ModelBase.load_hparams(folder, False)

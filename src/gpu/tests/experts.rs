@@ -98,6 +98,11 @@ fn every_format_matches_for_every_window_routing_and_two_tiles() {
                         (tile.lanes == 4) != fused,
                     )
                 });
+                // One program serves all five windows, as a software adapter takes seconds to compile each.
+                for capacity in [1, 2, 4] {
+                    let plan = crate::gpu::launch::plan(&graph, gpu.target, executor.kernels().tiles(), 8).unwrap();
+                    executor.kernels().install(gpu, plan, capacity, true).unwrap();
+                }
                 script.check_executor(format.name(), &mut executor, &expected, &[&[1, 2, 3, 4, 8]], TOLERANCE);
             }
         }
