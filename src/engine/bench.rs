@@ -95,8 +95,11 @@ impl Bench {
     /// If the prompt is empty or does not fit the context, or the device fails.
     pub fn prompt(&mut self, tokens: usize, method: Method) -> Result<Measurement> {
         self.model.check_fits(tokens)?;
-        let size = Sequence::new(&self.model)?.window_size(tokens, Want::Samples)?;
-        self.time_prompt(tokens.min(WARM_UP * size + tokens % size))?;
+        // Chunks grow as the device shows its speed, and a longer one compiles new kernels.
+        for _ in 0..3 {
+            let size = Sequence::new(&self.model)?.window_size(tokens, Want::Samples)?;
+            self.time_prompt(tokens.min(WARM_UP * size + tokens % size))?;
+        }
         let times = method.repeat(|| self.time_prompt(tokens))?;
         Ok(Measurement::new(times, self.profile_prompt(method, tokens)?))
     }
