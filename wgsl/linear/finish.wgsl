@@ -1,3 +1,16 @@
+#from "lib/stream.wgsl" import residual
+
+// Declares a job's bias, and where its results go.
+#macro ends(job)
+  #set J = job.name
+var<storage, read> {{J}}_bias: array<f32>; // [rows]
+  #if job.finish == "residual"
+{{ residual(J, job.residual) }}
+  #else
+var<storage, read_write> {{J}}_out: array<f32>; // [tokens][rows]
+  #endif
+#endmacro
+
 // Declares `result`, what a job that adds to no residual makes of its products `y0`, `y1`, … for `token` and `row`.
 // For a mix, the kernel defines `NAME_normed_at(token, stream, row)`.
 #macro finished(job)

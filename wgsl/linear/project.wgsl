@@ -1,9 +1,8 @@
 // Dense products of one input, for a window of tokens. Each job has its own range of workgroups.
 // A workgroup takes `tile.group` tokens; neighbouring ones take the others, and find the weights in the cache.
 #from "lib/layout.wgsl" import place
-#from "lib/stream.wgsl" import residual
 #from "linear/dot.wgsl" import dot, steps, totals
-#from "linear/finish.wgsl" import finished
+#from "linear/finish.wgsl" import ends, finished
 #from "linear/input.wgsl" import input
 #from "quant/weights.wgsl" import declare
 #include "lib/math.wgsl"
@@ -23,14 +22,7 @@ const ROWS = {{tile.teams * tile.rows}}u; // of a workgroup
   #set J = job.name
   #set matrices = job.matrices | length
   #set copies = job.residual.streams if job.finish == "residual" else 1
-  #if job.bias
-var<storage, read> {{J}}_bias: array<f32>; // [rows]
-  #endif
-  #if job.finish == "residual"
-{{ residual(J, job.residual) }}
-  #else
-var<storage, read_write> {{J}}_out: array<f32>; // [tokens][rows]
-  #endif
+{{ ends(job) }}
   #if job.finish == "mix"
 var<storage, read> {{J}}_normed: array<f32>; // [tokens][streams][rows], interleaved
 var<storage, read> {{J}}_scales: array<f32>; // [tokens][streams]

@@ -1,6 +1,5 @@
 // Turns a token's (y) dense products into results. Each job has its own range of workgroups (x).
-#from "lib/stream.wgsl" import residual
-#from "linear/finish.wgsl" import finished
+#from "linear/finish.wgsl" import ends, finished
 #from "prompt/columns.wgsl" import column
 #include "lib/math.wgsl"
 
@@ -17,12 +16,7 @@ fn product(token: u32, column: u32) -> f32 {
 
 #for job in jobs
   #set J = job.name
-var<storage, read> {{J}}_bias: array<f32>; // [rows]
-  #if job.finish == "residual"
-{{ residual(J, job.residual) }}
-  #else
-var<storage, read_write> {{J}}_out: array<f32>; // [tokens][rows]
-  #endif
+{{ ends(job) }}
   #if job.finish == "mix"
 var<storage, read> {{J}}_normed: array<u32>; // [tokens][streams][rows / 2], packed
 var<storage, read> {{J}}_scales: array<f32>; // [tokens]

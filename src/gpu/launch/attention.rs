@@ -1,6 +1,6 @@
 use serde_json::{Value as Json, json};
 
-use super::{PAGE, Planner, bindings};
+use super::{PAGE, Planner, bindings, merge};
 use crate::Result;
 use crate::executor::MAX_WINDOW;
 use crate::gpu::plan::{Bindings, Extent, Per, Resource, Work};
@@ -100,18 +100,11 @@ impl Planner<'_> {
         let entry_bytes = 2 * (op.k.width + op.v.width);
         for (deep, together) in std::iter::once((false, 1)).chain((most_entries > shallow).then_some((true, most))) {
             let mut parameters = parameters.clone();
-            for (name, value) in [
-                ("key_heads", key_heads.into()),
-                ("tokens", self.capacity.into()),
-                ("page", page.into()),
-                ("together", together.into()),
-                ("q_norm", norm(op.q_norm.as_ref())),
-                ("k_norm", norm(op.k_norm.as_ref())),
-                ("rope", rope(op)),
-                ("scale", op.scale.into()),
-            ] {
-                parameters[name] = value;
-            }
+            let own = json!({
+                "key_heads": key_heads, "tokens": self.capacity, "page": page, "together": together, "scale": op.scale,
+                "q_norm": norm(op.q_norm.as_ref()), "k_norm": norm(op.k_norm.as_ref()), "rope": rope(op),
+            });
+            merge(&mut parameters, own);
             let kernel = if deep { "attention/deep.wgsl" } else { "attention/shallow.wgsl" };
             self.launch("attention", kernel, parameters, bindings.clone(), move |extent| {
                 let deepest = entries(extent);

@@ -191,6 +191,13 @@ fn per_token(across: usize) -> impl Fn(Extent) -> Work {
     move |extent| Work { grid: [across, extent.tokens, 1], bytes: 0 }
 }
 
+/// Adds `more` to a kernel's parameters.
+fn merge(parameters: &mut Json, more: Json) {
+    if let (Json::Object(parameters), Json::Object(more)) = (parameters, more) {
+        parameters.extend(more);
+    }
+}
+
 fn unreadable(value: Value) -> Error {
     Error::Input(format!("the GPU cannot read value {} of the graph in this way", value.id))
 }

@@ -3,7 +3,7 @@ use serde_json::{Value as Json, json};
 use super::route::Routing;
 use super::tensors::Tensors;
 use super::values::layout;
-use super::{Planner, bindings, per_token};
+use super::{Planner, bindings, merge, per_token};
 use crate::Result;
 use crate::gpu::plan::{Extent, Resource, Work};
 use crate::gpu::tiles::{Site, Stage, Tile, lanes_for};
@@ -184,10 +184,4 @@ fn bytes_read(op: &Moe, matrices: &[&Matrix]) -> impl Fn(Extent) -> usize + use<
     let all: usize = matrices.iter().map(|matrix| matrix.rows * matrix.row_bytes()).sum();
     let passed_over = 1.0 - op.top_k as f64 / op.scores.width as f64;
     move |extent| (all as f64 * (1.0 - passed_over.powi(extent.tokens as i32))) as usize
-}
-
-fn merge(parameters: &mut Json, more: Json) {
-    if let (Json::Object(parameters), Json::Object(more)) = (parameters, more) {
-        parameters.extend(more);
-    }
 }

@@ -1,5 +1,8 @@
 //! The IQ formats' codebooks, in the form that their WGSL decoders read.
 
+use std::collections::HashMap;
+use std::sync::LazyLock;
+
 use crate::quant::Format;
 
 pub struct Table {
@@ -9,7 +12,14 @@ pub struct Table {
     pub bytes: Vec<u8>,
 }
 
-pub fn table(format: Format) -> Option<Table> {
+/// Planning asks for these at every launch, so they are laid out once.
+pub fn table(format: Format) -> Option<&'static Table> {
+    static TABLES: LazyLock<HashMap<Format, Table>> =
+        LazyLock::new(|| Format::ALL.into_iter().filter_map(|format| Some((format, lay_out(format)?))).collect());
+    TABLES.get(&format)
+}
+
+fn lay_out(format: Format) -> Option<Table> {
     let values = format.codebook();
     let (element, size, bytes): (_, _, Vec<u8>) = match format {
         _ if values.is_empty() => return None,

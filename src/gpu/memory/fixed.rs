@@ -1,6 +1,5 @@
 //! Weights, constants and codebooks: a buffer each, holding the file's own bytes.
 
-use std::borrow::Cow;
 use std::collections::HashMap;
 
 use super::upload::{Piece, upload};
@@ -30,11 +29,11 @@ impl FixedBuffers {
             }
             let (label, bytes, mapping) = match fixed {
                 Fixed::Weights(tensor, range) => {
-                    (&*tensor.name, Cow::Borrowed(&tensor.bytes()[range.clone()]), Some((tensor, range.start)))
+                    (&*tensor.name, &tensor.bytes()[range.clone()], Some((tensor, range.start)))
                 }
-                Fixed::Constant(vector) => ("constant", Cow::Borrowed(bytemuck::cast_slice(vector)), None),
+                Fixed::Constant(vector) => ("constant", bytemuck::cast_slice(vector), None),
                 Fixed::Codebook(format) => {
-                    ("codebook", Cow::Owned(codebook::table(*format).map_or(Vec::new(), |table| table.bytes)), None)
+                    ("codebook", codebook::table(*format).map_or(&[][..], |table| &table.bytes), None)
                 }
             };
             let buffer = gpu.storage(label, bytes.len() + PADDING)?;

@@ -1,6 +1,5 @@
 //! Copies host data to buffers through a few staging buffers, which all cores fill while the GPU drains others.
 
-use std::borrow::Cow;
 use std::collections::VecDeque;
 use std::ops::Range;
 
@@ -17,7 +16,7 @@ const SLICE: usize = 2 << 20;
 
 pub struct Piece<'a> {
     pub buffer: wgpu::Buffer,
-    pub bytes: Cow<'a, [u8]>,
+    pub bytes: &'a [u8],
     /// The tensor that `bytes` lie in and their offset there, so that its pages can be given back.
     pub mapping: Option<(&'a Tensor, usize)>,
 }
