@@ -45,6 +45,11 @@ impl Tensor {
         &self.storage[self.range.clone()]
     }
 
+    /// The whole mapped file that holds the tensor, and where in it the tensor starts.
+    pub(crate) fn mapping(&self) -> Option<(&[u8], usize)> {
+        matches!(*self.storage, Storage::Mapped(_)).then(|| (&self.storage[..], self.range.start))
+    }
+
     /// Tells the system that this part of [`bytes`](Self::bytes) need not stay in memory. It can still be read.
     pub fn release(&self, range: Range<usize>) {
         self.storage.release(self.in_storage(range));

@@ -52,7 +52,10 @@ pub struct AdapterInfo {
 pub struct Gpu {
     pub(super) device: wgpu::Device,
     pub(super) queue: wgpu::Queue,
+    pub(super) adapter: wgpu::Adapter,
     pub(super) target: Target,
+    /// Whether weights may be mapped, and buffers written in place. Without it, everything is uploaded.
+    pub(super) zero_copy: bool,
     info: Arc<AdapterInfo>,
     /// The first error that no caller was there to catch.
     fault: Arc<OnceLock<String>>,
@@ -148,7 +151,9 @@ impl Gpu {
             features: feature_names(features),
             binding_limit: target.binding_limit as u64,
         };
-        let mut gpu = Self { device, queue, target, info: Arc::new(described), fault };
+        let (adapter, info) = (adapter.clone(), Arc::new(described));
+        let mut gpu = Self { device, queue, adapter, target, zero_copy: false, info, fault };
+        gpu.zero_copy = gpu.shares_memory();
         let probed = gpu.probe().map_err(|error| format!("failed its probe: {error}"))?;
         // Metal reports 4 for every GPU. Only Apple's are known to give all kernels the same size.
         if apple || probed < gpu.target.subgroup {
@@ -164,6 +169,11 @@ impl Gpu {
     /// The adapter.
     pub fn info(&self) -> &AdapterInfo {
         &self.info
+    }
+
+    /// Whether the GPU's memory is the system's.
+    pub fn shares_memory(&self) -> bool {
+        matches!(self.adapter.get_info().device_type, wgpu::DeviceType::IntegratedGpu | wgpu::DeviceType::Cpu)
     }
 
     /// The subgroup size, as a kernel sees it.

@@ -23,7 +23,7 @@ mod tune;
 
 pub use device::{AdapterInfo, Choice, Gpu};
 pub use executor::{GpuExecutor, Settings};
-pub use memory::Memory;
+pub use memory::{Memory, Pool, Room, SharedBuffer, bypass_cache};
 pub use program::Kernels;
 pub use router::Router;
 pub use tiles::{Site, Tile, Tiles};

@@ -1,13 +1,22 @@
 //! The buffers that outlive a program.
 
+#[cfg(target_vendor = "apple")]
+mod apple;
 pub mod codebook;
 mod fixed;
+mod mapped;
 mod readback;
+mod room;
+mod shared;
 mod state;
 mod upload;
 
+#[cfg(target_vendor = "apple")]
+pub use apple::bypass_cache;
 pub use fixed::FixedBuffers;
 pub use readback::Readback;
+pub use room::{Pool, Room};
+pub use shared::SharedBuffer;
 pub use state::States;
 
 use super::Gpu;
@@ -57,7 +66,7 @@ impl Buffers {
     /// Scratch belongs to programs, and a chunk's has its own `inputs`.
     pub fn find<'a>(&'a self, resource: &Resource, inputs: &'a wgpu::Buffer) -> Option<wgpu::BufferBinding<'a>> {
         let buffer = match resource {
-            Resource::Fixed(fixed) => self.fixed.find(fixed)?,
+            Resource::Fixed(fixed) => return self.fixed.find(fixed),
             Resource::State(state) => self.states.find(state)?,
             Resource::Pages => &self.states.page_table,
             Resource::Results => &self.results,
@@ -70,6 +79,10 @@ impl Buffers {
         Some(buffer.as_entire_buffer_binding())
     }
 }
+
+/// Only Apple's systems can do so for reads of any size and alignment.
+#[cfg(not(target_vendor = "apple"))]
+pub fn bypass_cache(_: &std::fs::File) {}
 
 /// Poisons a buffer from `start` on, before the next submission.
 pub fn poison(gpu: &Gpu, buffer: &wgpu::Buffer, start: usize) {

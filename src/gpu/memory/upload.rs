@@ -7,7 +7,7 @@ use rayon::prelude::*;
 
 use crate::gguf::Tensor;
 use crate::gpu::Gpu;
-use crate::{Error, Progress, Result, Stage};
+use crate::{Error, Result};
 
 const STAGING_SIZE: usize = 64 << 20;
 const STAGING_BUFFERS: usize = 3;
@@ -27,10 +27,10 @@ struct Slice<'a> {
     staged: Range<u64>,
 }
 
-pub fn upload(gpu: &Gpu, pieces: &[Piece], progress: &mut dyn FnMut(Progress)) -> Result<()> {
+/// `progress` gets the bytes copied so far.
+pub fn upload(gpu: &Gpu, pieces: &[Piece], progress: &mut dyn FnMut(u64)) -> Result<()> {
     let batches = batches(pieces);
     let size = batches.iter().flatten().map(|slice| slice.staged.end).max().unwrap_or(0);
-    let total = pieces.iter().map(|piece| piece.bytes.len() as u64).sum();
     let mut done = 0;
     let mut in_flight: VecDeque<(wgpu::Buffer, wgpu::SubmissionIndex)> = VecDeque::new();
     for batch in &batches {
@@ -58,7 +58,7 @@ pub fn upload(gpu: &Gpu, pieces: &[Piece], progress: &mut dyn FnMut(Progress)) -
         // A mapping that fails shows when the buffer is next written.
         encoder.map_buffer_on_submit(&staging, wgpu::MapMode::Write, .., drop);
         in_flight.push_back((staging, gpu.submit(encoder.finish())?));
-        progress(Progress { stage: Stage::Load, done, total });
+        progress(done);
     }
     in_flight.into_iter().try_for_each(|(_, submission)| gpu.wait(submission))
 }

@@ -4,6 +4,7 @@ mod attention;
 mod dense;
 mod experts;
 mod formats;
+mod memory;
 mod models;
 mod prompt;
 mod recurrent;
