@@ -3,6 +3,7 @@
 use std::time::{Duration, Instant};
 
 use crate::Result;
+use crate::experts::{ExpertCounts, ExpertMap};
 
 /// The most tokens that run together. Each gets the same bits as it would alone.
 pub const MAX_WINDOW: usize = 8;
@@ -126,6 +127,22 @@ pub trait Executor: Send {
 
     /// Runs a window alone and times each step of it.
     fn profile(&mut self, window: Window) -> Result<Vec<Timing>>;
+
+    /// Since it was made; `None` unless it streams experts.
+    fn expert_counts(&self) -> Option<ExpertCounts> {
+        None
+    }
+
+    /// Waits for the queued windows to run. Empty if the executor does not keep it.
+    fn expert_map(&mut self) -> Result<ExpertMap> {
+        Ok(ExpertMap::default())
+    }
+
+    /// Shrinks or grows the arena of streamed experts now, to at most `bytes`, but no further than it needs to run
+    /// and than its settings allow.
+    fn limit_experts(&mut self, _bytes: u64) -> Result<()> {
+        Ok(())
+    }
 
     fn run(&mut self, window: Window) -> Result<Output> {
         self.submit(window)?;

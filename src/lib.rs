@@ -26,6 +26,8 @@ pub mod text;
 #[doc(hidden)]
 pub mod executor;
 #[doc(hidden)]
+pub mod experts;
+#[doc(hidden)]
 pub mod gguf;
 #[doc(hidden)]
 pub mod gpu;
@@ -42,6 +44,7 @@ pub use engine::{
     Thinking, Token, ToolChoice, bench,
 };
 pub use error::{Error, Result};
+pub use experts::{ExpertCounts, ExpertMap};
 pub use gpu::{AdapterInfo, Memory, Tuned};
 pub use progress::{Progress, Stage};
 pub use source::{DEFAULT_MODEL, shelf};

@@ -17,6 +17,7 @@ use super::program::{Kernels, Run, capacity};
 use super::tiles::{Site, Tile, Tiles};
 use super::{Gpu, launch, tune};
 use crate::executor::{Executor, Id, MAX_SEQUENCES, MAX_WINDOW, Output, Timing, Want, Window};
+use crate::experts::Streaming;
 use crate::graph::Graph;
 use crate::{Error, Progress, Result};
 
@@ -33,6 +34,8 @@ pub struct Settings {
     pub shaders: Option<PathBuf>,
     /// For tests: kernels keep their bounds checks, outputs start as NaN, and writes past a buffer's end fail.
     pub guarded: bool,
+    /// Without it, all experts are resident.
+    pub streaming: Option<Streaming>,
 }
 
 pub struct GpuExecutor {
@@ -99,7 +102,7 @@ impl GpuExecutor {
 
     pub fn memory(&self) -> Memory {
         let scratch = self.kernels.scratch_bytes() + self.buffers.inputs.size();
-        Memory { weights: self.buffers.fixed.bytes(), state: self.buffers.states.bytes(), scratch }
+        Memory { weights: self.buffers.fixed.bytes(), experts: 0, state: self.buffers.states.bytes(), scratch }
     }
 
     /// To change tiles, or to swap in other kernels over the same weights.

@@ -124,8 +124,13 @@ impl<'a> Scheduler<'a> {
     pub fn memory(&self) -> Option<Memory> {
         let (model, block) =
             (self.executor.gpu_memory()?, self.predictor.as_ref().and_then(|it| it.executor.gpu_memory()));
-        let Memory { weights, state, scratch } = block.unwrap_or_default();
-        Some(Memory { weights: model.weights + weights, state: model.state + state, scratch: model.scratch + scratch })
+        let Memory { weights, state, scratch, .. } = block.unwrap_or_default();
+        Some(Memory {
+            weights: model.weights + weights,
+            state: model.state + state,
+            scratch: model.scratch + scratch,
+            ..model
+        })
     }
 
     pub fn take_sequence(&mut self) -> Option<usize> {

@@ -32,8 +32,10 @@ pub const POISON: u8 = 0xff;
 /// Bytes of GPU memory in use.
 #[derive(Clone, Copy, Debug, Default, serde::Serialize)]
 pub struct Memory {
-    /// The model.
+    /// The model, without experts that are streamed.
     pub weights: u64,
+    /// The arena of streamed experts.
+    pub experts: u64,
     /// The KV cache and recurrent state.
     pub state: u64,
     /// Intermediate results.

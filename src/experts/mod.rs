@@ -1,0 +1,33 @@
+//! Experts that do not fit: which are resident, which give way, and reading the others from the model's file.
+//!
+//! Nothing here knows of a device; `gpu::streaming` holds the buffers and runs the windows.
+
+mod layout;
+mod report;
+
+use std::path::PathBuf;
+
+pub use layout::Footprint;
+pub use report::{ExpertCounts, ExpertMap};
+
+/// How to stream a graph's experts.
+#[derive(Clone, Debug)]
+pub struct Streaming {
+    /// The most bytes of experts on the device; at least [`Footprint::least`].
+    pub arena: u64,
+    /// A cap on all of an executor's device memory, within which the arena gives way to states and scratch.
+    pub memory: Option<u64>,
+    /// Cache-aware routing: added to the scores of resident experts after the first three ranks. It changes the output.
+    pub bonus: Option<f32>,
+    /// Whether to read the experts that the next layer is likely to want.
+    pub prefetch: bool,
+    /// The file, of this model alone, that keeps how much each expert is used. It need not exist, nor its folder.
+    pub profile: Option<PathBuf>,
+}
+
+impl Streaming {
+    /// Lossless, with prefetching, no cap and no profile.
+    pub fn new(arena: u64) -> Self {
+        Self { arena, memory: None, bonus: None, prefetch: true, profile: None }
+    }
+}
