@@ -7,6 +7,7 @@ pub(crate) mod grammar;
 mod jinja;
 mod literals;
 mod message;
+mod meter;
 mod quote;
 mod reply;
 mod splitter;

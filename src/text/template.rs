@@ -5,6 +5,7 @@ use minijinja::{Environment, ErrorKind};
 use serde_json::{Value, json};
 
 use super::calls::CallFormat;
+use super::meter::Program;
 use super::quote::{Quoter, Unquoted};
 use super::reply::Markup;
 use super::tokenizer::token_in_role;
@@ -12,11 +13,10 @@ use super::{ChatOptions, Message, ReplyParser, Role, Tokenizer, jinja};
 use crate::gguf::Gguf;
 use crate::{Error, Result};
 
-const NAME: &str = "chat_template";
-
 /// Lays a conversation out as the model was trained to read it.
 pub struct Template {
     jinja: Environment<'static>,
+    source: String,
     markup: Markup,
     pub(super) calls: Option<CallFormat>,
     /// Whether the model is told how hard to think.
@@ -35,8 +35,8 @@ impl Template {
         let source =
             source.ok_or_else(|| gguf.error("has no chat template; use raw mode (--raw) to continue a text"))?;
         let mut jinja = jinja::environment().map_err(explain)?;
-        // Python's Jinja reads every line ending as a newline.
-        jinja.add_template_owned(NAME, source.replace("\r\n", "\n")).map_err(explain)?;
+        let source = &jinja::respell(&jinja, source);
+        Program::compile(&jinja, source).map_err(explain)?;
         let tokens: Vec<&str> = gguf.optional("tokenizer.ggml.tokens")?.unwrap_or_default();
         for (variable, role) in [("bos_token", "bos"), ("eos_token", "eos")] {
             if let Some(id) = token_in_role(gguf, role, tokens.len())? {
@@ -46,6 +46,7 @@ impl Template {
 
         let mut template = Self {
             jinja,
+            source: source.clone(),
             markup: Markup::of_template(source),
             calls: CallFormat::of_template(source),
             takes_effort: source.contains("reasoning_effort"),
@@ -89,7 +90,8 @@ impl Template {
         let size = context.to_string().len();
         let mut jinja = self.jinja.clone();
         jinja.set_fuel(Some(fuel(size, messages.len())));
-        let prompt = jinja.get_template(NAME).and_then(|template| template.render(Serde(&context))).map_err(explain)?;
+        let program = Program::compile(&jinja, &self.source).map_err(explain)?;
+        let prompt = program.render(&jinja, Serde(&context).into()).map_err(explain)?;
         let limit = (1 << 20) + 16 * size;
         if prompt.len() > limit {
             return Err(Error::Template(format!("its output exceeds the limit of {limit} bytes for these messages")));
@@ -138,7 +140,7 @@ fn message_json(message: &Message, quoter: &Quoter) -> Value {
 /// The budget of a render. A unit pays for one instruction or 64 bytes, so it bounds both time and memory.
 fn fuel(input_bytes: usize, messages: usize) -> u64 {
     // gpt-oss's template looks through all later messages at every tool call.
-    let per_message = 500 + 8 * messages.min(4096) as u64;
+    let per_message = 2000 + 32 * messages.min(4096) as u64;
     1_000_000 + input_bytes as u64 + per_message * messages as u64
 }
 

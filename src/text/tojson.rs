@@ -3,7 +3,8 @@
 use minijinja::value::{Kwargs, ValueKind};
 use minijinja::{Error, State, Value};
 
-use super::jinja::{failure, pay_for_items};
+use super::jinja::failure;
+use super::meter::pay;
 use super::quote::ESCAPE;
 
 pub(super) fn tojson(state: &State, value: &Value, options: Kwargs) -> Result<String, Error> {
@@ -15,7 +16,7 @@ pub(super) fn tojson(state: &State, value: &Value, options: Kwargs) -> Result<St
     let sort_keys = options.get::<Option<bool>>("sort_keys")?.unwrap_or(false);
     let ensure_ascii = options.get::<Option<bool>>("ensure_ascii")?.unwrap_or(false);
     options.assert_all_used()?;
-    pay_for_items(state, value, 0)?;
+    pay(state, value)?;
 
     let mut writer = Writer { state, indent, comma: &comma, colon: &colon, sort_keys, json: String::new() };
     writer.value(value, 0)?;

@@ -25,6 +25,10 @@ fn templates_behave_as_under_python() {
         ("{{ ' a,b'.lstrip().split(',')[-1] }}{{ 'ab'.startswith('a') }}{{ none }}", "bTrueNone"),
         ("{{ tools is iterable }}{{ 'a' is sequence }}{{ 'thinking' in messages[1] }}", "FalseTrueFalse"),
         ("{{ data.z[2] | string }} {{ data.z[:2] | string }} {{ true | string }}", "1e-07 ['<é>', 1] True"),
+        ("{% macro f(a, b=2) %}{{ a ~ b if a else 0 }}{% endmacro %}{{ f(1) }}{{ f(*[3], **{'b': 4}) }}", "1234"),
+        ("{% for x in [1, 2, 3] if x != 2 %}{{ x or 0 }}{{ [x] | join(*[',']) }}{% endfor %}", "1133"),
+        ("{% set n = namespace() %}{% set n.x = {'b': (1, [2]), 'a': 0} %}{{ n.x }}", "{'b': (1, [2]), 'a': 0}"),
+        ("é {%- generation -%} generation {%- endgeneration %}", "égeneration"),
         ("{{ bos_token + eos_token }}", "<s><|end_of_text|>"),
         ("{{ strftime_now('%Y-%m-%d') | length }}", "10"),
         ("{{ data | tojson }}", r#"{"z": ["<é>", 1, 1e-07, 2.0], "a": {}, "n": null}"#),
@@ -47,24 +51,86 @@ fn failures_name_their_cause() {
     assert_fails(chat(TURNS).1.render(&[], &ChatOptions::default()), "at least one message");
 }
 
+/// Sets `n.x` to `step` so many times.
+fn grow(step: &str, times: usize) -> String {
+    format!("{{% set n = namespace(x=['ab']) %}}{{% for _ in range({times}) %}}{{% set n.x = {step} %}}{{% endfor %}}")
+}
+
 #[test]
 fn runaway_templates_are_stopped() {
-    let grow = |step| {
-        format!("{{% set n = namespace(x='ab') %}}{{% for _ in range(60) %}}{{% set n.x = {step} %}}{{% endfor %}}")
-    };
+    let long = "{% set a = 'a' * 4000000 %}";
     for (source, cause) in [
         ("{% for a in range(9999) %}{% for b in range(9999) %}{% endfor %}{% endfor %}", "stopped"),
-        (&grow("n.x ~ n.x"), "stopped"),
-        (&(grow("[n.x, n.x]") + "{{ n.x | tojson }}"), "stopped"),
-        (&(grow("[n.x, n.x]") + "{{ n.x }}"), "stopped"),
-        (&(grow("n") + "{{ n | string }}"), "nested too deeply"),
+        (&grow("n.x ~ n.x", 60), "stopped"),
+        (&grow("n.x + n.x", 60), "stopped"),
+        (&(grow("[n.x, n.x]", 60) + "{{ n.x | join }}"), "stopped"),
+        (&grow("dict(a=n.x, b=n.x)", 60), "stopped"),
+        (&grow("n", 99_999), "nested too deeply"),
+        (&grow("n.x | batch(1)", 99_999), "nested too deeply"),
+        (&format!("{{% set x = 1 %}}{}", "{% set x = [x] %}".repeat(9999)), "nested too deeply"),
         ("{% for _ in range(9999) %}{{ 'x' * 99999 }}{% endfor %}", "stopped"),
         ("{{ [1] | tojson(indent=1000000000000) }}", "stopped"),
+        ("{{ '{:1000000000000}'.format(1) }}", "stopped"),
+        ("{{ '%1000000000000d' | format(1) }}", "stopped"),
+        (&format!("{long}{{{{ ('{{0}}' * 99999).format(a) }}}}"), "stopped"),
+        (&format!("{long}{{{{ a.strip('b' * 4000000 ~ 'a') }}}}"), "stopped"),
+        ("{{ strftime_now('%200Y' * 9999) }}", "time format"),
         ("{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}", "recursion"),
         ("{{ 'x' * 2000000 }}", "exceeds the limit"),
     ] {
         assert_fails(render(source), cause);
     }
+}
+
+#[test]
+fn nothing_walks_a_value_that_is_larger_than_it_was_to_build() {
+    // 10^10 numbers each, from a few thousand units of fuel.
+    let build = "{% set x, y = [[0] * 100000] * 100000, [[0] * 100000] * 100000 %}";
+    for walk in [
+        "x",
+        "x ~ ''",
+        "x == y",
+        "x < y",
+        "x == y == x",
+        "x[0] + [1] in y",
+        "x is eq y",
+        "x | join",
+        "x | join(*[''])",
+        "x | unique",
+        "x | sort",
+        "x | safe",
+        "x | pprint",
+        "x | tojson",
+        "1 | tojson(separators=[x, x])",
+        "x | map('string')",
+        "''.join(x)",
+        "'{}'.format(x)",
+        "{x: 1}",
+        "data[x]",
+        "data.get(x)",
+        "raise_exception(x)",
+    ] {
+        assert_fails(render(&format!("{build}{{{{ {walk} }}}}")), "stopped");
+    }
+}
+
+#[test]
+fn long_chains_do_not_exhaust_the_stack() {
+    assert_eq!(render(&(grow("n.x[::-1] | reverse", 9999) + "{{ n.x }}")).unwrap(), "['ab']");
+    let linked = "{% set new = namespace() %}{% set last = n.last %}{% set last.next = new %}{% set n.last = new %}";
+    let linked =
+        format!("{{% set n = namespace(last=namespace()) %}}{{% for _ in range(99999) %}}{linked}{{% endfor %}}");
+    assert_fails(render(&linked), "can only assign to namespaces");
+
+    let compile = |source: String| Template::from_gguf(&file(&[("tokenizer.chat_template", source[..].into())]));
+    for link in ["+x", ".x", "|d", "[0]", "()", " or x", " if x"] {
+        assert!(compile(format!("{{{{ x{} }}}}", link.repeat(120))).is_ok(), "{link}");
+        assert_fails(compile(format!("{{{{ x{} }}}}", link.repeat(40_000))), "operators in one tag");
+    }
+    let branches = |count| compile(format!("{{% if x %}}{}{{% endif %}}", "{% elif x %}".repeat(count)));
+    assert!(branches(256).is_ok());
+    assert_fails(branches(257), "`elif`s");
+    assert_fails(compile("a".repeat((256 << 10) + 1)), "256 KiB");
 }
 
 #[test]
