@@ -56,9 +56,9 @@ impl Scene {
         surface.configure(&device, &config);
 
         // Loading blocks, so it has a thread. The reply needs none of ours.
-        let lent = Device::lent(&adapter, &device, &queue)?;
+        let options = LoadOptions::default();
+        let lent = Device::lent(&adapter, &device, &queue, &options)?;
         let loading = thread::spawn(move || {
-            let options = LoadOptions::default();
             let file = ModelFile::open(std::env::args().nth(1).as_deref(), &options, &mut |_| {})?;
             Model::load(file, &lent, &options, &mut |_| {})
         });

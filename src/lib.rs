@@ -45,7 +45,7 @@ pub use engine::{
 };
 pub use error::{Error, Result};
 pub use experts::{ExpertCounts, ExpertMap};
-pub use gpu::{AdapterInfo, Memory, Tuned};
+pub use gpu::{AdapterInfo, CheckReport, Finding, KernelSpeed, Memory, Outcome, Tuned};
 pub use progress::{Progress, Stage};
 pub use source::{DEFAULT_MODEL, shelf};
 pub use text::{ChatOptions, Message, Role, ToolCall};

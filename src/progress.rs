@@ -22,4 +22,6 @@ pub enum Stage {
     Load,
     /// Measuring tiles. It counts window sizes, not bytes.
     Tune,
+    /// Checking an adapter. It counts trials, not bytes.
+    Check,
 }

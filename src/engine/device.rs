@@ -4,11 +4,12 @@ use std::convert::Infallible;
 use std::fmt;
 use std::str::FromStr;
 use std::sync::Arc;
+use std::time::Duration;
 
 use super::{LoadOptions, ModelFile};
 use crate::cpu::CpuExecutor;
 use crate::executor::{Executor, Snapshots};
-use crate::gpu::{self, AdapterInfo, Choice, Gpu, GpuExecutor, Memory, Tuned};
+use crate::gpu::{self, AdapterInfo, CheckReport, Choice, Gpu, GpuExecutor, Memory, Tuned};
 use crate::graph::Graph;
 use crate::{Error, Progress, Result, models};
 
@@ -40,6 +41,17 @@ impl FromStr for DeviceChoice {
     }
 }
 
+impl DeviceChoice {
+    fn adapter(&self) -> Option<Choice> {
+        match self {
+            Self::Cpu => None,
+            Self::Auto => Some(Choice::Hardware),
+            Self::Gpu => Some(Choice::Any),
+            Self::Named(name) => Some(Choice::Named(name.clone())),
+        }
+    }
+}
+
 /// An open GPU, or the CPU. Several models may share one.
 #[derive(Clone)]
 pub struct Device {
@@ -50,16 +62,15 @@ pub struct Device {
 impl Device {
     /// Opens the device.
     ///
+    /// The first use of an adapter, driver and version of moebius runs a few kernels against the CPU, and notes the
+    /// result in the options' cache. An adapter that fails is passed over. If only a fast path fails, it is left
+    /// out with a logged warning, and named in [`AdapterInfo::disabled`].
+    ///
     /// # Errors
-    /// If a GPU was asked for and there is none that matches.
-    pub fn open(choice: &DeviceChoice) -> Result<Self> {
-        let opened = Gpu::open(&match choice {
-            DeviceChoice::Cpu => return Ok(Self { gpu: None, fallback: None }),
-            DeviceChoice::Auto => Choice::Hardware,
-            DeviceChoice::Gpu => Choice::Any,
-            DeviceChoice::Named(name) => Choice::Named(name.clone()),
-        });
-        match opened {
+    /// If a GPU was asked for and there is none that matches and passes.
+    pub fn open(choice: &DeviceChoice, options: &LoadOptions) -> Result<Self> {
+        let Some(wanted) = choice.adapter() else { return Ok(Self { gpu: None, fallback: None }) };
+        match Gpu::open_checked(&wanted, &options.cache) {
             Err(Error::NoDevice(cause)) if *choice == DeviceChoice::Auto => {
                 Ok(Self { gpu: None, fallback: Some(cause) })
             }
@@ -67,17 +78,38 @@ impl Device {
         }
     }
 
+    /// Runs the kernels against the CPU on an adapter, even one that [`open`](Self::open) refuses, and times the hot
+    /// ones. It needs no model. No trial is started after `time`. Later calls of `open` go by what it finds.
+    ///
+    /// # Errors
+    /// If there is no such adapter, or the temporary folder cannot be written. A trial that fails is in the report.
+    pub fn check(
+        choice: &DeviceChoice,
+        options: &LoadOptions,
+        time: Duration,
+        progress: &mut dyn FnMut(Progress),
+    ) -> Result<CheckReport> {
+        let wanted = choice.adapter().ok_or_else(|| Error::Input("the CPU has no kernels to check".into()))?;
+        gpu::check(&|| Gpu::open(&wanted), &options.cache, time, progress)
+    }
+
     /// The features and limits that an app's own device needs, to be [`lent`](Self::lent). It may add features.
     pub fn descriptor(adapter: &wgpu::Adapter) -> wgpu::DeviceDescriptor<'static> {
         Gpu::descriptor(adapter)
     }
 
-    /// Runs on an app's own device and queue, between the app's submissions.
+    /// Runs on an app's own device and queue, between the app's submissions. It is checked as in [`open`](Self::open).
     ///
     /// # Errors
-    /// If the device lacks something that [`descriptor`](Self::descriptor) asks for and the kernels need.
-    pub fn lent(adapter: &wgpu::Adapter, device: &wgpu::Device, queue: &wgpu::Queue) -> Result<Self> {
-        Ok(Self { gpu: Some(Gpu::lent(adapter, device, queue)?), fallback: None })
+    /// If the device lacks something that [`descriptor`](Self::descriptor) asks for and the kernels need, or
+    /// fails the check.
+    pub fn lent(
+        adapter: &wgpu::Adapter,
+        device: &wgpu::Device,
+        queue: &wgpu::Queue,
+        options: &LoadOptions,
+    ) -> Result<Self> {
+        Ok(Self { gpu: Some(Gpu::lent(adapter, device, queue, &options.cache)?), fallback: None })
     }
 
     /// Why [`DeviceChoice::Auto`] took the CPU, if it did.

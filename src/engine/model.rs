@@ -44,7 +44,7 @@ impl Model {
     pub fn open(name: &str) -> Result<Self> {
         let options = LoadOptions::default();
         let file = ModelFile::open(Some(name), &options, &mut |_| {})?;
-        Self::load(file, &Device::open(&DeviceChoice::Auto)?, &options, &mut |_| {})
+        Self::load(file, &Device::open(&DeviceChoice::Auto, &options)?, &options, &mut |_| {})
     }
 
     /// Puts a file's weights on a device.

@@ -1,9 +1,11 @@
 //! Choosing, opening and probing an adapter, and turning its failures into errors.
 
+use std::path::Path;
 use std::sync::{Arc, LazyLock, OnceLock};
 
 use serde_json::json;
 
+use super::check;
 use super::memory::Readback;
 use super::plan::{MatrixUnit, Target};
 use super::shader::Library;
@@ -45,6 +47,8 @@ pub struct AdapterInfo {
     pub features: Vec<String>,
     /// The most bytes in one binding. Larger tensors are split.
     pub binding_limit: u64,
+    /// The fast paths that failed their check on it and are not used, each with how it failed.
+    pub disabled: Vec<String>,
 }
 
 /// An open device. Clones share it.
@@ -56,14 +60,23 @@ pub struct Gpu {
     pub(super) target: Target,
     /// Whether weights may be mapped, and buffers written in place. Without it, everything is uploaded.
     pub(super) zero_copy: bool,
-    info: Arc<AdapterInfo>,
+    pub(super) info: Arc<AdapterInfo>,
     /// The first error that no caller was there to catch.
     fault: Arc<OnceLock<String>>,
 }
 
 impl Gpu {
-    /// Opens the best adapter that matches and can run the kernels.
+    /// Opens the best adapter that matches and can run the kernels, without checking their results.
     pub fn open(choice: &Choice) -> Result<Self> {
+        Self::first(choice, |adapter| Self::on(adapter, &Self::descriptor(adapter)))
+    }
+
+    /// Opens the best adapter that matches and passes the quick check, now or when `cache` recorded it.
+    pub fn open_checked(choice: &Choice, cache: &Path) -> Result<Self> {
+        Self::first(choice, |adapter| check::admit(&|| Self::on(adapter, &Self::descriptor(adapter)), cache))
+    }
+
+    fn first(choice: &Choice, open: impl Fn(&wgpu::Adapter) -> Result<Self, String>) -> Result<Self> {
         let mut refusals = Vec::new();
         for adapter in adapters() {
             let info = adapter.get_info();
@@ -73,7 +86,7 @@ impl Gpu {
                 Choice::Named(text) if !label.to_lowercase().contains(&text.to_lowercase()) => {
                     Err(format!("does not match \"{text}\""))
                 }
-                _ => Self::on(&adapter),
+                _ => open(&adapter),
             };
             match opened {
                 Ok(gpu) => return Ok(gpu),
@@ -86,7 +99,7 @@ impl Gpu {
     /// What a device must be opened with.
     pub fn descriptor(adapter: &wgpu::Adapter) -> wgpu::DeviceDescriptor<'static> {
         let mut wanted = wgpu::Features::SUBGROUP | wgpu::Features::TIMESTAMP_QUERY;
-        wanted.set(COOPERATIVE, matrix_unit(adapter, is_apple(&adapter.get_info())).native);
+        wanted.set(COOPERATIVE, matrix_unit(adapter, adapter.features(), &adapter.limits()).native);
         wgpu::DeviceDescriptor {
             label: Some("moebius"),
             required_features: adapter.features() & wanted,
@@ -100,9 +113,9 @@ impl Gpu {
         }
     }
 
-    pub(super) fn on(adapter: &wgpu::Adapter) -> Result<Self, String> {
-        let (device, queue) = pollster::block_on(adapter.request_device(&Self::descriptor(adapter)))
-            .map_err(|error| format!("did not open: {error}"))?;
+    pub(super) fn on(adapter: &wgpu::Adapter, descriptor: &wgpu::DeviceDescriptor) -> Result<Self, String> {
+        let (device, queue) =
+            pollster::block_on(adapter.request_device(descriptor)).map_err(|error| format!("did not open: {error}"))?;
         let fault = Arc::new(OnceLock::new());
         let (on_error, on_loss) = (fault.clone(), fault.clone());
         device.on_uncaptured_error(Arc::new(move |error| _ = on_error.set(error.to_string())));
@@ -111,9 +124,12 @@ impl Gpu {
     }
 
     /// Uses an app's device, whose handlers for errors and for its loss stay the app's.
-    pub fn lent(adapter: &wgpu::Adapter, device: &wgpu::Device, queue: &wgpu::Queue) -> Result<Self> {
-        Self::with(adapter, device.clone(), queue.clone(), Arc::default())
-            .map_err(|why| Error::NoDevice(format!("the lent device {why}; open it with `Device::descriptor`")))
+    pub fn lent(adapter: &wgpu::Adapter, device: &wgpu::Device, queue: &wgpu::Queue, cache: &Path) -> Result<Self> {
+        let open = || {
+            Self::with(adapter, device.clone(), queue.clone(), Arc::default())
+                .map_err(|why| format!("{why}; open it with `Device::descriptor`"))
+        };
+        check::admit(&open, cache).map_err(|why| Error::NoDevice(format!("the lent device {why}")))
     }
 
     fn with(
@@ -132,9 +148,7 @@ impl Gpu {
             return Err("has too small workgroups".into());
         }
         let apple = is_apple(&info);
-        let has_all = device.features().contains(COOPERATIVE)
-            && limits.max_compute_workgroup_storage_size == adapter.limits().max_compute_workgroup_storage_size;
-        let matrices = if has_all { matrix_unit(adapter, apple) } else { MatrixUnit::EMULATED };
+        let matrices = matrix_unit(adapter, device.features(), &limits);
         let target = Target {
             class: if info.device_type == wgpu::DeviceType::DiscreteGpu && !apple { Class::Wide } else { Class::Apple },
             subgroup: info.subgroup_min_size.clamp(4, 32) as usize,
@@ -142,14 +156,20 @@ impl Gpu {
             binding_limit: limits.max_storage_buffer_binding_size.min(limits.max_buffer_size).min(1 << 31) as usize,
             matrices,
         };
+        // Metal names no driver, as that comes with the system.
+        let driver = match format!("{} {}", info.driver, info.driver_info).trim() {
+            "" => sysinfo::System::long_os_version().unwrap_or_default(),
+            driver => driver.to_owned(),
+        };
         let described = AdapterInfo {
             name: info.name,
             backend: info.backend.to_string(),
-            driver: format!("{} {}", info.driver, info.driver_info).trim().to_owned(),
+            driver,
             software: info.device_type == wgpu::DeviceType::Cpu,
             subgroup: 0,
             features: feature_names(features),
             binding_limit: target.binding_limit as u64,
+            disabled: Vec::new(),
         };
         let (adapter, info) = (adapter.clone(), Arc::new(described));
         let mut gpu = Self { device, queue, adapter, target, zero_copy: false, info, fault };
@@ -268,20 +288,19 @@ fn is_apple(info: &wgpu::AdapterInfo) -> bool {
 }
 
 /// A cooperative matrix belongs to a subgroup, so kernels can use one only where all have the same subgroup size.
-fn matrix_unit(adapter: &wgpu::Adapter, apple: bool) -> MatrixUnit {
+fn matrix_unit(adapter: &wgpu::Adapter, features: wgpu::Features, limits: &wgpu::Limits) -> MatrixUnit {
     use wgpu::CooperativeScalarType::{F16, F32};
     let (info, shapes) = (adapter.get_info(), adapter.cooperative_matrix_properties());
+    let apple = is_apple(&info);
     let has = |side| {
         let found = shapes.iter().filter(|shape| (shape.ab_type, shape.cr_type) == (F16, F32));
-        adapter.features().contains(COOPERATIVE)
+        features.contains(COOPERATIVE)
             && found.into_iter().any(|shape| [shape.m_size, shape.n_size, shape.k_size] == [side; 3])
     };
     let team = if apple { 32 } else { info.subgroup_min_size as usize };
     let is_fixed = apple || info.subgroup_min_size == info.subgroup_max_size;
     match team {
-        32 if is_fixed && has(16) && adapter.limits().max_compute_workgroup_storage_size >= 48 << 10 => {
-            MatrixUnit::LARGE
-        }
+        32 if is_fixed && has(16) && limits.max_compute_workgroup_storage_size >= 48 << 10 => MatrixUnit::LARGE,
         8 | 16 | 32 if is_fixed && has(8) => MatrixUnit { team, ..MatrixUnit::METAL },
         _ => MatrixUnit::EMULATED,
     }

@@ -4,6 +4,7 @@
 //! and binds it to `memory`, and the `executor` feeds it windows.
 
 mod bandwidth;
+mod check;
 mod device;
 mod executor;
 mod inputs;
@@ -13,6 +14,7 @@ mod pace;
 mod plan;
 mod profile;
 mod program;
+mod record;
 mod router;
 mod shader;
 mod snapshots;
@@ -21,6 +23,7 @@ mod tests;
 mod tiles;
 mod tune;
 
+pub use check::{CheckReport, Finding, KernelSpeed, Outcome, check};
 pub use device::{AdapterInfo, Choice, Gpu};
 pub use executor::{GpuExecutor, Settings};
 pub use memory::{Memory, Pool, Room, SharedBuffer, bypass_cache};

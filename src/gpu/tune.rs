@@ -1,18 +1,16 @@
 //! Measures tiles on the GPU at hand, inside a real model, and caches the winners.
 
 use std::collections::BTreeMap;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use serde::{Deserialize, Serialize};
-
-use super::shader::Library;
+use super::record;
 use super::tiles::{Site, Stage, Tile, Tiles};
 use super::{Gpu, GpuExecutor, Settings};
 use crate::executor::{Executor, Id, Sampling, Token, Want, Window};
 use crate::graph::{Graph, Op, Source};
-use crate::{Error, Progress, Result};
+use crate::{Progress, Result};
 
 const CAPACITIES: [usize; 4] = [1, 2, 4, 8];
 /// Windows timed per candidate.
@@ -36,41 +34,14 @@ pub struct Tuned {
     pub after: Duration,
 }
 
-#[derive(Serialize, Deserialize)]
-struct Cache {
-    /// The adapter, driver and shaders that were measured.
-    measured_on: String,
-    tiles: Tiles,
-}
-
-fn identity(gpu: &Gpu) -> String {
-    let info = gpu.info();
-    format!("{} {} {} {:016x}", info.name, info.backend, info.driver, Library::fingerprint())
-}
-
-fn path(gpu: &Gpu, cache: &Path) -> PathBuf {
-    let name = format!("{}-{}", gpu.info().name, gpu.info().backend).replace(|c: char| !c.is_ascii_alphanumeric(), "-");
-    cache.join("tiles").join(name + ".json")
-}
-
-/// A missing, stale or damaged cache leaves the defaults in force.
 pub(super) fn load(gpu: &Gpu, cache: &Path) -> Tiles {
-    let stored = std::fs::read(path(gpu, cache)).ok().and_then(|bytes| serde_json::from_slice::<Cache>(&bytes).ok());
-    stored.filter(|stored| stored.measured_on == identity(gpu)).map(|stored| stored.tiles).unwrap_or_default()
+    record::load(gpu, &cache.join("tiles"))
 }
 
 fn save(gpu: &Gpu, cache: &Path, tuned: Tiles) -> Result<()> {
     let mut tiles = load(gpu, cache);
     tiles.extend(tuned);
-    let (path, folder) = (path(gpu, cache), cache.join("tiles"));
-    let write = || {
-        std::fs::create_dir_all(&folder)?;
-        let file = tempfile::NamedTempFile::new_in(&folder)?;
-        serde_json::to_writer_pretty(&file, &Cache { measured_on: identity(gpu), tiles })?;
-        file.persist(&path)?;
-        Ok(())
-    };
-    write().map_err(Error::io(&path))
+    record::save(gpu, &cache.join("tiles"), &tiles)
 }
 
 /// Tunes every product of a graph for every window size, and adds the winners to the cache.

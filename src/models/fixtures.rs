@@ -1,4 +1,4 @@
-//! Tiny random models of every architecture and variant, for tests.
+//! Tiny random models of every architecture and variant, for tests and `moebius check`.
 //!
 //! A name that ends in `-merged` has the same weights as the name without it, in fewer tensors.
 
@@ -104,9 +104,12 @@ impl Fixture {
     }
 
     pub fn write(&self, folder: &Path) -> PathBuf {
+        self.try_write(folder).unwrap()
+    }
+
+    pub fn try_write(&self, folder: &Path) -> crate::Result<PathBuf> {
         let path = folder.join(format!("{}.gguf", self.name));
-        gguf::write(&path, &Vec::from_iter(self.keys.clone()), &self.tensors).unwrap();
-        path
+        gguf::write(&path, &Vec::from_iter(self.keys.clone()), &self.tensors).map(|()| path)
     }
 
     /// Sets one of the architecture's keys.

@@ -40,7 +40,7 @@ pub(super) fn install(jinja: &mut Environment<'static>) {
     jinja.add_filter(SETTLE, settle);
     jinja.add_filter(FREEZE, |state: &State, operands: Value| {
         let value = operands.get_item_by_index(0)?;
-        pay(state, &value)?;
+        is_container(&value).then(|| pay(state, &value)).transpose()?;
         Ok::<_, Error>(vec![frozen(value)?, operands.get_item_by_index(1)?])
     });
     let functions = Vec::from_iter(jinja.globals().map(|(name, function)| (name.to_owned(), function)));

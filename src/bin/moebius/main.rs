@@ -1,6 +1,7 @@
 //! The command line, on the library's public API alone.
 
 mod bench;
+mod check;
 mod evaluate;
 mod info;
 mod input;
@@ -60,6 +61,8 @@ enum Command {
     Tune(ModelName),
     /// Show the architecture, formats and sizes, and the adapter with its features
     Info(ModelName),
+    /// Test the kernels on this GPU, with no download, and print a report for a bug
+    Check(check::Check),
 }
 
 fn main() -> ExitCode {
@@ -88,6 +91,7 @@ fn main() -> ExitCode {
         Command::Perplexity(perplexity) => perplexity.execute(&setup),
         Command::Bench(bench) => bench.execute(&setup),
         Command::Tune(model) => tune::execute(&model, &setup),
+        Command::Check(check) => check.execute(&setup),
         Command::Info(model) => info::execute(&model, &setup),
     };
     match outcome {

@@ -25,7 +25,7 @@ pub struct ModelName {
 pub struct Setup {
     /// `cpu`, `gpu` (even a software one) or part of an adapter's name; `auto` takes a hardware GPU, else the CPU
     #[arg(long, global = true, default_value = "auto")]
-    device: DeviceChoice,
+    pub device: DeviceChoice,
     /// The folder for downloads, imports and tuned tiles [default: $MOEBIUS_CACHE, else the user's cache]
     #[arg(long, global = true, value_name = "DIR")]
     cache: Option<PathBuf>,
@@ -98,7 +98,7 @@ impl Setup {
     }
 
     pub fn device(&self) -> Result<Device> {
-        let device = Device::open(&self.device)?;
+        let device = Device::open(&self.device, &self.options())?;
         if let Some(cause) = device.fallback() {
             note!("No usable GPU, so running on the CPU: {cause}.");
         }

@@ -47,6 +47,7 @@ fn stage_bar(stage: Stage) -> ProgressBar {
         Stage::Download => ("Downloading", BYTES),
         Stage::Import => ("Importing", BYTES),
         Stage::Load => ("Loading", BYTES),
+        Stage::Check => ("Checking", "{pos} of {len} trials"),
         Stage::Tune => ("Tuning", "{pos} of {len} window sizes"),
     };
     let bar = bar(label, amounts);

@@ -64,7 +64,7 @@ fn the_prompt_cache_outlasts_the_model_and_keeps_to_its_size() {
         let run = |seed, bytes| {
             let (file, options) = open(&Fixture::new(kind), None);
             let options = LoadOptions { prompt_cache: Some(PromptCache { folder: folder.clone(), bytes }), ..options };
-            let model = Model::load(file, &Device::open(&DeviceChoice::Cpu).unwrap(), &options, &mut |_| {}).unwrap();
+            let model = Model::load(file, &opened(&DeviceChoice::Cpu), &options, &mut |_| {}).unwrap();
             let (reply, counts) = generate(&mut model.chat(), &ids(260, seed), &seeded(3));
             (reply, counts.reused)
         };

@@ -91,7 +91,7 @@ fn a_draft_block_in_another_file_must_suit_the_model() {
     let with = |block: Fixture| {
         let (file, options) = open(&Fixture::new("qwen35moe"), None);
         let options = LoadOptions { mtp: Mtp::File(block.write(folder.path())), ..options };
-        Model::load(file, &Device::open(&DeviceChoice::Cpu).unwrap(), &options, &mut |_| {})
+        Model::load(file, &opened(&DeviceChoice::Cpu), &options, &mut |_| {})
     };
     assert!(refusal(with(Fixture::new("qwen35moe"))).ends_with("has no MTP block"));
     assert!(refusal(with(Fixture::new("qwen4exp").with_draft_block())).ends_with("is for another model"));

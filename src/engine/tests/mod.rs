@@ -21,9 +21,18 @@ fn open(fixture: &Fixture, context: Option<usize>) -> (ModelFile, LoadOptions) {
     (ModelFile::open(fixture.write(folder.path()).to_str(), &options, &mut |_| {}).unwrap(), options)
 }
 
+/// A cache beside the test program, so that the tests share one check of the adapter.
+fn lasting_cache() -> LoadOptions {
+    LoadOptions { cache: std::env::current_exe().unwrap().with_file_name("moebius-cache"), ..LoadOptions::default() }
+}
+
+fn opened(device: &DeviceChoice) -> Device {
+    Device::open(device, &lasting_cache()).unwrap()
+}
+
 fn load(fixture: &Fixture, device: &DeviceChoice, context: Option<usize>) -> Result<Model> {
     let (file, options) = open(fixture, context);
-    Model::load(file, &Device::open(device).unwrap(), &options, &mut |_| {})
+    Model::load(file, &opened(device), &options, &mut |_| {})
 }
 
 fn on_cpu(fixture: &Fixture) -> Model {

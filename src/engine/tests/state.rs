@@ -103,7 +103,7 @@ fn old_states_go_when_the_budget_is_full_or_their_chat_is_dropped() {
     let (file, options) = open(&granite(), None);
     // A position takes 512 bytes.
     let options = LoadOptions { chat_memory: Some(50 * 512), ..options };
-    let model = Model::load(file, &Device::open(&DeviceChoice::Cpu).unwrap(), &options, &mut |_| {}).unwrap();
+    let model = Model::load(file, &opened(&DeviceChoice::Cpu), &options, &mut |_| {}).unwrap();
     let mut chat = model.chat();
     let reused = |chat: &mut Chat, seed| generate(chat, &ids(20, seed), &seeded(1)).1.reused;
     assert_eq!([1, 2, 1, 3, 1, 2].map(|seed| reused(&mut chat, seed)), [0, 0, 19, 0, 19, 0]);

@@ -1,22 +1,16 @@
+use super::layers::product;
 use super::*;
 use crate::gpu::memory::PADDING;
 
-const TOLERANCE: f64 = 2e-6;
-
-fn product(format: Format, columns: usize, rows: usize) -> Arc<Graph> {
-    let mut case = Case::new(columns as u64);
-    let x = case.input(columns);
-    let y = case.linear(x, format, rows);
-    case.finish(y)
-}
+const TOLERANCE: f64 = suite::DENSE_TOLERANCE;
 
 #[test]
 fn every_format_matches_at_real_widths() {
+    assert_pass(suite::dense());
     for format in Format::ALL {
-        for columns in [640, 2560, 2880, 10240].into_iter().filter(|columns| columns % format.block_weights() == 0) {
+        for columns in [640, 2880, 10240].into_iter().filter(|columns| columns % format.block_weights() == 0) {
             let graph = product(format, columns, 37);
-            let schedules: &[&[usize]] = if columns == 2560 { &[&[1], &[5]] } else { &[&[1]] };
-            Script::random(&graph, 5, 1).check(&format!("{format} × {columns}"), &graph, schedules, TOLERANCE);
+            Script::random(&graph, 5, 1).check(&format!("{format} × {columns}"), &graph, &[&[1]], TOLERANCE);
         }
     }
 }
@@ -53,35 +47,9 @@ fn every_tile_with_the_same_lanes_gives_the_same_bits() {
     }
 }
 
-/// The hyper-connection's read and write, with views, biases and every finish.
 #[test]
 fn streams_and_finishes_match() {
-    for streams in [3, 4] {
-        let (width, rank) = (96, 64);
-        let mut case = Case::new(2);
-        let stream = case.input(streams * width);
-        let normed = case.norm(stream, streams);
-        let merged = case.matrix(Format::BF16, stream.width, rank + streams);
-        let inject = case.part(Matrix { first: rank, rows: streams, ..merged.clone() }, Finish::Scale(0.25), streams);
-        let low = case.part(Matrix { rows: rank, ..merged }, Finish::Silu(3.0), rank);
-        let gates = inject.out;
-        let low = case.project(normed, vec![inject, low]);
-        let up = case.matrix(Format::Q8_0, rank, stream.width);
-        let mix = case.part(up, Finish::Mix { normed }, width);
-        let mixed = case.project(low, vec![mix]);
-
-        let both = Matrix { rows: 64, run: 16, stride: 32, ..case.matrix(Format::Q5_1, width, 128) };
-        let gated = case.part(both.clone(), Finish::SwiGlu { up: Matrix { first: 16, ..both } }, 64);
-        let hidden = case.project(mixed, vec![gated]);
-        let down = case.matrix(Format::F16, 64, width);
-        let mut add = case.part(down, Finish::Residual(Residual { stream, gain: Gain::Gated(gates) }), stream.width);
-        add.bias = Some(case.vector(width, 0.0));
-        let sum = case.project(hidden, vec![add]);
-        let normed = case.norm(sum, streams);
-        let y = case.linear(normed, Format::F32, 33);
-        let graph = case.finish(y);
-        Script::random(&graph, 11, 1).check("streams", &graph, &[&[1], &[8, 3]], 1e-5);
-    }
+    assert_pass(suite::streams());
 }
 
 #[test]

@@ -1,68 +1,11 @@
 use super::*;
+pub use crate::gpu::check::layers::{EXPERTS, ExpertLayer as Layer};
 use crate::gpu::memory::PADDING;
 use crate::gpu::tiles::Stage;
 
-const TOLERANCE: f64 = 1e-5;
-pub const EXPERTS: usize = 11;
-
-pub struct Layer {
-    pub formats: [Format; 3],
-    pub width: usize,
-    pub hidden: usize,
-    pub top_k: usize,
-    pub shared: bool,
-    /// Biases, the clamped activation and a merged gate/up tensor.
-    pub extras: bool,
-}
+const TOLERANCE: f64 = check::suite::EXPERTS_TOLERANCE;
 
 impl Layer {
-    pub fn plain(format: Format) -> Self {
-        Self { formats: [format; 3], width: 256, hidden: 256, top_k: 3, shared: false, extras: false }
-    }
-
-    /// The scores come first in each token's input.
-    pub fn graph(&self) -> Arc<Graph> {
-        let &Self { formats, width, hidden, top_k, .. } = self;
-        let mut case = Case::new(7);
-        let scores = case.input(EXPERTS);
-        let raw = case.input(width);
-        let stream = case.input(width);
-        let x = case.norm(raw, 1);
-        let gate = case.linear(x, Format::F32, 1);
-        let shared = self.shared.then(|| SharedExpert {
-            hidden: case.linear(x, Format::F16, 96),
-            down: case.matrix(Format::IQ4_NL, 96, width),
-            gate: Some(gate),
-        });
-        let rows = EXPERTS * hidden;
-        let (gate, up) = if self.extras {
-            let gate = Matrix { rows, run: hidden, stride: 2 * hidden, ..case.matrix(formats[0], width, 2 * rows) };
-            (gate.clone(), Matrix { first: hidden, ..gate })
-        } else {
-            (case.matrix(formats[0], width, rows), case.matrix(formats[1], width, rows))
-        };
-        let down = case.matrix(formats[2], hidden, EXPERTS * width);
-        let [gate, up, down] = [gate, up, down].map(|matrix| Experts {
-            bias: self.extras.then(|| case.vector(matrix.rows, 0.0).iter().map(|bias| 20.0 * bias).collect()),
-            matrix,
-        });
-        let out = case.builder.value(width);
-        case.builder.push(Op::Moe(Moe {
-            x,
-            scores,
-            top_k,
-            gate,
-            up,
-            down,
-            activation: if self.extras { Activation::ClampedSwiGlu } else { Activation::SwiGlu },
-            shared,
-            // So large that the stream does not hide the experts' errors.
-            residual: Residual { stream, gain: Gain::Constant(1000.0) },
-            out,
-        }));
-        case.finish(out)
-    }
-
     /// Windows of 1, 2, 3, 4 and 8 with random routing, then the same with all tokens on the same experts.
     fn script(graph: &Graph) -> Script {
         let mut script = Script::random(graph, 36, 1);

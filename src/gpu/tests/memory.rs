@@ -1,22 +1,16 @@
 use super::*;
 use crate::gguf::Gguf;
-use crate::gpu::memory::{Readback, SharedBuffer};
+use crate::gpu::memory::SharedBuffer;
 use crate::models::{self, fixtures::Fixture};
 
 #[test]
 fn a_submission_sees_what_the_host_wrote_to_a_shared_buffer() {
     for gpu in GPUS.iter() {
-        let Some(shared) = SharedBuffer::new(gpu, "test", 60).unwrap() else {
-            assert!(!gpu.zero_copy || gpu.info().backend == "dx12");
-            continue;
-        };
-        let mut expected = vec![0; 64];
-        for at in [3, 59] {
-            expected[at] = 7;
-            // SAFETY: it lies in the buffer, which no submission is using.
-            unsafe { shared.pointer().add(at).write(7) };
-            assert_eq!(Readback::fetch::<u8>(gpu, gpu.encoder(), &shared.buffer).unwrap(), expected);
-        }
+        assert_eq!(
+            SharedBuffer::new(gpu, "test", 60).unwrap().is_some(),
+            gpu.zero_copy && gpu.info().backend != "dx12"
+        );
+        check::exact::shared_buffer(gpu).unwrap();
         let mut plain = gpu.clone();
         plain.zero_copy = false;
         assert!(SharedBuffer::new(&plain, "test", 60).unwrap().is_none());

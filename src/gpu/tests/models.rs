@@ -1,19 +1,13 @@
 use super::*;
-use crate::gguf::Gguf;
-use crate::models::{self, fixtures};
+use crate::models::fixtures;
 
 pub fn graph(name: &str) -> Arc<Graph> {
-    let folder = tempfile::tempdir().unwrap();
-    let file = Gguf::open(&fixtures::write(name, folder.path())).unwrap();
-    Arc::new(models::build(&file).unwrap().graph)
+    suite::model(name).unwrap()
 }
 
 #[test]
 fn whole_models_match_in_any_window() {
-    for name in fixtures::NAMES {
-        let graph = graph(name);
-        Script::random(&graph, 29, 1).check(name, &graph, &[&[1], &[8, 5]], 3e-3);
-    }
+    assert_pass(fixtures::NAMES.map(|name| suite::model_in_windows(name).unwrap()));
 }
 
 /// Without guards, so that scratch buffers are shared as they are for users.

@@ -9,8 +9,7 @@ use crate::gpu::launch::prompt::{self, Shape};
 use crate::gpu::pace::Pace;
 use crate::gpu::plan::{Extent, MatrixUnit};
 
-/// Both operands of every product are rounded to f16.
-const TOLERANCE: f64 = 3e-3;
+const TOLERANCE: f64 = suite::PROMPT_TOLERANCE;
 
 fn variants() -> Vec<Gpu> {
     let mut gpus = GPUS.clone();
@@ -35,17 +34,9 @@ fn check(label: &str, graph: &Arc<Graph>, script: &Script, chunks: &[&[usize]], 
 
 #[test]
 fn whole_models_match_however_the_prompt_is_cut() {
-    for name in ["granitemoe-shared", "gpt-oss-merged", "qwen3next", "qwen4exp"] {
-        let graph = super::models::graph(name);
-        let (script, width) = (Script::random(&graph, 32, 1), graph.output.width);
-        let expected = script.on_cpu(&graph);
+    for trial in suite::models_in_chunks().unwrap() {
         for gpu in GPUS.iter() {
-            let mut executor = super::models::plain(gpu, &graph);
-            let whole = script.run(&mut executor, &[32]);
-            assert_same_bits(name, &script.run(&mut executor, &[9, 13, 10]), &whole);
-            // A near-tie among experts or blocks may fall the other way for a few tokens.
-            let close = whole.chunks(width).zip(expected.chunks(width)).filter(|(a, b)| relative_error(a, b) < 1e-2);
-            assert!(close.count() >= 28, "{name}");
+            trial.run(gpu, &Settings::default()).unwrap_or_else(|error| panic!("{}: {error}", trial.name));
         }
     }
 }
@@ -95,6 +86,11 @@ fn products_match_with_odd_shapes_and_activations_beyond_f16() {
 }
 
 #[test]
+fn products_match_in_every_format() {
+    assert_pass(suite::prompt_products());
+}
+
+#[test]
 fn experts_match_with_even_and_crowded_routing() {
     use super::experts::{EXPERTS, Layer};
     let formats = [Format::IQ2_S, Format::Q4_K, Format::Q2_0];
@@ -129,7 +125,7 @@ fn scores_that_keep_rising_are_rescaled() {
 
 #[test]
 fn recurrent_state_passes_between_chunks_and_windows() {
-    let graphs = super::recurrent::delta_nets().into_iter().chain([super::recurrent::ngram_mix()]);
+    let graphs = layers::delta_nets().into_iter().chain([layers::ngram_mix()]);
     for graph in graphs {
         check("recurrent", &graph, &Script::random(&graph, 50, 1), &[&[50], &[9, 17, 24]], &[3, 20, 2, 9, 8]);
     }
