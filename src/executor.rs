@@ -9,6 +9,8 @@ use crate::experts::{ExpertCounts, ExpertMap};
 pub const MAX_WINDOW: usize = 8;
 /// The most sequences that an executor holds state for.
 pub const MAX_SEQUENCES: usize = 8;
+/// The most tokens at the end of a chunk whose taps the host gets.
+pub const TAPPED_TOKENS: usize = 256;
 
 /// How a token is drawn from the logits.
 ///
@@ -97,7 +99,7 @@ pub struct Output {
     pub samples: Vec<Option<u32>>,
     /// `[token][output width]`
     pub values: Vec<f32>,
-    /// `[token][tap width]`, if the graph has a tap and the window of up to [`MAX_WINDOW`] tokens wanted anything.
+    /// `[token][tap width]`, for the last [`TAPPED_TOKENS`], if the graph has a tap.
     pub taps: Vec<f32>,
 }
 

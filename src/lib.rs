@@ -39,9 +39,9 @@ pub mod models;
 pub mod quant;
 
 pub use engine::{
-    Activity, Chat, Counts, Device, DeviceChoice, Drafting, Effort, EndReason, Event, FormatShare, LoadOptions, Logits,
-    Model, ModelFile, ModelInfo, Mtp, Odds, Pause, Penalties, Perplexity, PromptCache, Reply, ReplyOptions, Summary,
-    Thinking, Token, ToolChoice, bench,
+    Activity, Bound, Chat, Counts, Device, DeviceChoice, Drafting, Effort, EndReason, Event, ExpertCache, FormatShare,
+    LoadOptions, Logits, MemoryPlan, Model, ModelFile, ModelInfo, Mtp, Odds, Pause, Penalties, Perplexity, PromptCache,
+    Reply, ReplyOptions, Summary, Thinking, Token, ToolChoice, bench,
 };
 pub use error::{Error, Result};
 pub use experts::{ExpertCounts, ExpertMap};

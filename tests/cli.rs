@@ -163,7 +163,7 @@ fn perplexity_stops_after_the_chunks_asked_for() {
 #[test]
 fn info_describes_the_model_and_the_adapter() {
     let (info, _) = Folder::new(&Fixture::new("gpt-oss")).run("info . --device gpu", b"");
-    for part in ["gpt-oss", "7 a layer, 3 of them a token", "271 tokens", "F32", "subgroup", "features"] {
+    for part in ["gpt-oss", "7 a layer, 3 of them a token", "271 tokens", "F32", "subgroup", "features", "resident"] {
         assert_has(&info, part);
     }
 }
@@ -228,6 +228,11 @@ fn mistakes_get_an_error_that_names_the_cause() {
         ("logits . --ids 1 --out no/out --device cpu", 1, "no/out: "),
         ("perplexity . --text missing", 1, "missing: "),
         ("bench . --moe 4097", 2, "1..=4096"),
+        ("run . --device gpu --memory 1MiB", 1, "needs at least"),
+        ("run . --device gpu --expert-cache 1%", 1, "the expert cache must be at least"),
+        ("run . --device gpu --moce -1", 1, "bonus must be"),
+        ("run . --memory lots", 2, "--memory"),
+        ("run . --expert-cache half", 2, "such as 35%"),
         ("tune . --device cpu", 1, "no kernels to tune"),
     ] {
         let output = folder.output(arguments, b"");

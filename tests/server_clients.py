@@ -27,6 +27,13 @@ WEATHER = [{"role": "user", "content": "Weather in Oslo?"}]
 OPENING = [{"role": "system", "content": SYSTEM}]
 TOOL = {"name": "weather", "description": "Gets the weather"}
 ARGUMENTS = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
+# The cells of the page's map that have the colour of a key in its legend.
+COUNT_CELLS = """(key) => {
+  const map = document.getElementById("map");
+  const cells = map.getContext("2d").getImageData(0, 0, map.width, map.height).data;
+  const color = getComputedStyle(document.querySelector(key)).color;
+  return cells.filter((_, at) => at % 4 == 0 && `rgb(${cells.slice(at, at + 3).join(", ")})` == color).length;
+}"""
 
 
 class Answer(pydantic.BaseModel):
@@ -137,6 +144,9 @@ def page(url):
         tab.keyboard.press("Enter")
         expect(tab.locator(".assistant")).to_have_text(re.compile(r".{12}", re.DOTALL))
         expect(tab.locator("#status")).to_have_text(re.compile(r"[\d.]+ tokens/s"))
+        expect(tab.locator("#facts")).to_have_text("24 layers × 32 experts, 100 % resident")
+        # A token chooses 8 experts in each layer, and drafts add theirs.
+        tab.wait_for_function(f"() => ({COUNT_CELLS})('.routed') >= 24 * 8")
         tab.screenshot(path=SCREENSHOT)
         tab.get_by_role("button", name="Stop").click()
         expect(tab.locator("#status")).to_contain_text("Stopped")
@@ -144,9 +154,13 @@ def page(url):
         markup = "<b>bold</b><img src=x>"
         chunk = json.dumps({"choices": [{"delta": {"content": markup}}]})
         tab.route("**/chat/completions", lambda route: route.fulfill(body=f"data: {chunk}\n\n"))
+        partial = {"resident": ["0110", "1000"], "routed": [[], []], "hit_rate": 0.9}
+        tab.route("**/experts", lambda route: route.fulfill(json=partial))
         tab.get_by_label("Message").fill(markup)
         tab.get_by_role("button", name="Send").click()
         expect(tab.locator(".assistant").last).to_have_text(markup)
+        expect(tab.locator("#facts")).to_have_text("2 layers × 4 experts, 38 % resident, 90.0 % hits")
+        assert tab.evaluate(COUNT_CELLS, ".resident") == 3
         assert tab.locator("#log b, #log img").count() == 0 and not errors, errors
         assert all(request.startswith(url) for request in requests), requests
 

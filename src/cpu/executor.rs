@@ -8,9 +8,9 @@ use rayon::prelude::*;
 
 use super::pass::{Pass, Place, Sequence, Values};
 use super::sample;
-use crate::executor::{Executor, Id, MAX_SEQUENCES, MAX_WINDOW, Output, Timing, Token, Want, Window};
+use crate::executor::{Executor, Id, MAX_SEQUENCES, MAX_WINDOW, Output, TAPPED_TOKENS, Timing, Token, Want, Window};
 use crate::graph::{Feed, Graph, Op, Source, Value};
-use crate::{Error, Result};
+use crate::{Error, ExpertMap, Result};
 
 /// Runs a graph on all cores, straight from the file's weights.
 pub struct CpuExecutor {
@@ -23,6 +23,8 @@ pub struct CpuExecutor {
     /// Of windows that had to run before they were waited for.
     outputs: VecDeque<Result<Output>>,
     previous_samples: Vec<Option<u32>>,
+    /// Per layer, by the latest window.
+    routed: Vec<Vec<u32>>,
 }
 
 struct Queued {
@@ -46,6 +48,7 @@ impl CpuExecutor {
             queue: VecDeque::new(),
             outputs: VecDeque::new(),
             previous_samples: Vec::new(),
+            routed: Vec::new(),
         }
     }
 
@@ -68,7 +71,7 @@ impl CpuExecutor {
         let places = self.admit(window)?;
         let graph = &*self.graph;
         let ops = if window.want == Want::Nothing { &graph.ops[..graph.head] } else { &graph.ops };
-        let mut pass = Pass { values: Values::default(), places, sequences: &mut self.sequences };
+        let mut pass = Pass { values: Values::default(), places, sequences: &mut self.sequences, routed: Vec::new() };
         // On a thread of the pool, each parallel step starts without waiting for one to wake.
         rayon::scope(|_| {
             for (index, op) in ops.iter().enumerate() {
@@ -91,8 +94,12 @@ impl CpuExecutor {
                 output.samples = window.tokens.par_iter().enumerate().map(draw).collect();
             }
         }
-        if let Some(tap) = graph.tap.filter(|_| window.want != Want::Nothing) {
-            output.taps = pass.values.all(tap).into_iter().flatten().map(|&x| x as f32).collect();
+        if let Some(tap) = graph.tap {
+            let skipped = window.tokens.len().saturating_sub(TAPPED_TOKENS);
+            output.taps = pass.values.all(tap).into_iter().skip(skipped).flatten().map(|&x| x as f32).collect();
+        }
+        if window.tokens.len() <= MAX_WINDOW {
+            self.routed = pass.routed;
         }
         self.previous_samples.clone_from(&output.samples);
         Ok(output)
@@ -181,6 +188,11 @@ impl Executor for CpuExecutor {
             (Some(state), None) => *state = Sequence::default(),
             (None, _) => {}
         }
+    }
+
+    fn expert_map(&mut self) -> Result<ExpertMap> {
+        let all = |op: &Op| if let Op::Moe(moe) = op { Some(vec![true; moe.scores.width]) } else { None };
+        Ok(ExpertMap { resident: self.graph.ops.iter().filter_map(all).collect(), routed: self.routed.clone() })
     }
 
     fn profile(&mut self, window: Window) -> Result<Vec<Timing>> {

@@ -10,9 +10,10 @@ use super::product::product;
 use super::route;
 use crate::graph::{Activation, Experts, Moe};
 
-pub fn run(op: &Moe, values: &Values) -> Vec<Vec<f64>> {
+pub fn run(op: &Moe, values: &Values, routed: &mut Vec<u32>) -> Vec<Vec<f64>> {
     let inputs = values.all(op.x);
     let routes: Vec<_> = values.all(op.scores).into_iter().map(|scores| route(scores, op.top_k, None)).collect();
+    routed.extend(routes.iter().flatten().map(|&(expert, _)| expert as u32));
     let mut groups = BTreeMap::<usize, Vec<usize>>::new();
     for (token, route) in routes.iter().enumerate() {
         route.iter().for_each(|&(expert, _)| groups.entry(expert).or_default().push(token));

@@ -82,13 +82,15 @@ pub struct Pass<'a> {
     pub places: Vec<Place<'a>>,
     /// Their ids include the window's.
     pub sequences: &'a mut [Sequence],
+    /// Per layer so far, the experts that the tokens chose.
+    pub routed: Vec<Vec<u32>>,
 }
 
 impl Pass<'_> {
     pub fn run(&mut self, op: &Op) {
         let outputs = match op {
             Op::Project(op) => project::run(op, &self.values),
-            Op::Moe(op) => vec![moe::run(op, &self.values)],
+            Op::Moe(op) => vec![moe::run(op, &self.values, self.routed.push_mut(Vec::new()))],
             Op::Feed(op) => self.each_token(|_, place, sequence| feed(op, place, &sequence.ids)),
             Op::Embed(op) => self.each_token(|_, place, sequence| embed(op, sequence.ids[place.position])),
             Op::Norm(op) => self

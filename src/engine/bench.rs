@@ -7,16 +7,21 @@ use std::time::{Duration, Instant};
 
 use fastrand::Rng;
 
+use super::budget::Needs;
 use super::device::Backend;
+use super::layout::plan_for;
 use super::request::Prompt;
 use super::sequence::Sequence;
 use super::{Device, LoadOptions, Model, ModelFile, Reply, ReplyOptions};
 use crate::executor::{Id, MAX_SEQUENCES, MAX_WINDOW, Sampling, Timing, Token, Want, Window};
+use crate::experts::Footprint;
 use crate::gpu::Memory;
-use crate::{Error, Progress, Result, models};
+use crate::{Error, ExpertCounts, Progress, Result, models};
 
 /// Windows that run untimed before a measurement, which compiles their pipelines.
 const WARM_UP: usize = 4;
+/// The most untimed runs that fill the cache of streamed experts.
+const CACHE_WARM_UP: usize = 4;
 /// Windows that a profile averages.
 const PROFILED: usize = 8;
 
@@ -41,6 +46,8 @@ pub struct Measurement {
     pub slowest: Duration,
     /// The ops of a window, the slowest first, if the [`Method`] asks for them.
     pub profile: Vec<OpTime>,
+    /// If experts stream, that work over all the repetitions.
+    pub experts: Option<ExpertCounts>,
 }
 
 /// All the dispatches of one name in a window, as the mean over several windows.
@@ -100,11 +107,12 @@ impl Bench {
             let size = Sequence::new(&self.model)?.window_size(tokens, Want::Samples)?;
             self.time_prompt(tokens.min(WARM_UP * size + tokens % size))?;
         }
-        let times = method.repeat(|| self.time_prompt(tokens))?;
-        Ok(Measurement::new(times, self.profile_prompt(method, tokens)?))
+        let measured = self.measure(method.repetitions, &[Vec::new()], tokens, 1)?;
+        Ok(Measurement { profile: self.profile_prompt(method, tokens)?, ..measured })
     }
 
     /// Times generating `tokens` in each of `sequences` replies at once, after a prompt of `depth` that is read once.
+    /// If experts stream, up to four such runs with other seeds warm their cache first.
     ///
     /// # Errors
     /// If there are not 1 to 8 sequences, the tokens do not fit the context, or the device fails.
@@ -115,8 +123,13 @@ impl Bench {
         self.model.check_fits(depth.saturating_add(tokens))?;
         let contexts = (0..sequences).map(|_| self.read(depth)).collect::<Result<Vec<_>>>()?;
         self.time(&contexts, 1, (WARM_UP * sequences).min(tokens))?;
-        let times = method.repeat(|| self.time(&contexts, 1, tokens))?;
-        Ok(Measurement::new(times, self.profile_decode(method, contexts[0].clone())?))
+        for _ in 0..self.model.expert_counts().map_or(0, |_| CACHE_WARM_UP) {
+            if self.measure(1, &contexts, 1, tokens)?.experts.is_none_or(|counts| counts.misses == 0) {
+                break;
+            }
+        }
+        let measured = self.measure(method.repetitions, &contexts, 1, tokens)?;
+        Ok(Measurement { profile: self.profile_decode(method, contexts[0].clone())?, ..measured })
     }
 
     /// Times the first token after a prompt of `tokens` that follows `depth` which the model has read before.
@@ -127,7 +140,13 @@ impl Bench {
         self.model.check_fits(depth.saturating_add(tokens))?;
         let context = [self.read(depth)?];
         self.time(&context, tokens, 1)?;
-        Ok(Measurement::new(method.repeat(|| self.time(&context, tokens, 1))?, Vec::new()))
+        self.measure(method.repetitions, &context, tokens, 1)
+    }
+
+    fn measure(&mut self, runs: usize, contexts: &[Vec<u32>], added: usize, tokens: usize) -> Result<Measurement> {
+        let before = self.model.expert_counts();
+        let measured = Measurement::of(runs, || self.time(contexts, added, tokens))?;
+        Ok(measured.between(before, self.model.expert_counts()))
     }
 
     fn time_prompt(&mut self, tokens: usize) -> Result<Duration> {
@@ -209,7 +228,9 @@ impl MoeStack {
     ) -> Result<Self> {
         let graph = models::moe_stack(&file.gguf)?;
         let width = graph.output.width;
-        Ok(Self { executor: device.load(graph, options, progress)?, width, random: Rng::with_seed(0) })
+        let needs = Needs { footprint: Footprint::of(&graph), state: Default::default(), draft_block: 0, context: 1 };
+        let streaming = plan_for(device, needs, options)?.and_then(|plan| plan.streaming(file, options));
+        Ok(Self { executor: device.load(graph, streaming, options, progress)?, width, random: Rng::with_seed(0) })
     }
 
     /// Times one window from its submission until it is done, on a fresh, normally distributed x each run.
@@ -230,8 +251,10 @@ impl MoeStack {
             Window { tokens: (0..tokens).map(token).collect(), want: Want::Values, input }
         };
         (0..WARM_UP).try_for_each(|_| self.executor.time(window()).map(drop))?;
-        let times = method.repeat(|| self.executor.time(window()))?;
-        Ok(Measurement::new(times, method.profile(|| self.executor.profile(window()))?))
+        let before = self.executor.expert_counts();
+        let measured = Measurement::of(method.repetitions, || self.executor.time(window()))?;
+        let measured = measured.between(before, self.executor.expert_counts());
+        Ok(Measurement { profile: method.profile(|| self.executor.profile(window()))?, ..measured })
     }
 
     /// The GPU memory now in use. `None` on the CPU.
@@ -241,13 +264,6 @@ impl MoeStack {
 }
 
 impl Method {
-    fn repeat(self, run: impl FnMut() -> Result<Duration>) -> Result<Vec<Duration>> {
-        if self.repetitions == 0 {
-            return Err(Error::Input("a measurement needs at least one repetition".into()));
-        }
-        repeat_with(run).take(self.repetitions).collect()
-    }
-
     fn profile(self, mut window: impl FnMut() -> Result<Vec<Timing>>) -> Result<Vec<OpTime>> {
         let mut ops: Vec<OpTime> = Vec::new();
         if !self.profile {
@@ -272,10 +288,16 @@ impl Method {
 }
 
 impl Measurement {
-    fn new(mut times: Vec<Duration>, profile: Vec<OpTime>) -> Self {
+    fn of(runs: usize, run: impl FnMut() -> Result<Duration>) -> Result<Self> {
+        let last =
+            runs.checked_sub(1).ok_or_else(|| Error::Input("a measurement needs at least one repetition".into()))?;
+        let mut times: Vec<_> = repeat_with(run).take(runs).collect::<Result<_>>()?;
         times.sort();
-        let last = times.len() - 1;
         let median = (times[last / 2] + times[last.div_ceil(2)]) / 2;
-        Self { median, fastest: times[0], slowest: times[last], profile }
+        Ok(Self { median, fastest: times[0], slowest: times[last], profile: Vec::new(), experts: None })
+    }
+
+    fn between(self, before: Option<ExpertCounts>, after: Option<ExpertCounts>) -> Self {
+        Self { experts: after.zip(before).map(|(after, before)| after - before), ..self }
     }
 }

@@ -6,9 +6,11 @@ use std::str::FromStr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::{LoadOptions, ModelFile};
+use super::layout::Layout;
+use super::{LoadOptions, MemoryPlan, ModelFile};
 use crate::cpu::CpuExecutor;
 use crate::executor::{Executor, Snapshots};
+use crate::experts::Streaming;
 use crate::gpu::{self, AdapterInfo, CheckReport, Choice, Gpu, GpuExecutor, Memory, Tuned};
 use crate::graph::Graph;
 use crate::{Error, Progress, Result, models};
@@ -55,7 +57,7 @@ impl DeviceChoice {
 /// An open GPU, or the CPU. Several models may share one.
 #[derive(Clone)]
 pub struct Device {
-    gpu: Option<Gpu>,
+    pub(super) gpu: Option<Gpu>,
     fallback: Option<String>,
 }
 
@@ -144,9 +146,21 @@ impl Device {
         gpu::tune(gpu, Arc::new(models::build(&file.gguf)?.graph), &options.cache, progress)
     }
 
+    /// How [`Model::load`] would use the GPU's memory now. `None` for the CPU, which reads the mapped file.
+    ///
+    /// # Errors
+    /// As for [`Model::load`].
+    ///
+    /// [`Model::load`]: crate::Model::load
+    pub fn plan(&self, file: &ModelFile, options: &LoadOptions) -> Result<Option<MemoryPlan>> {
+        Ok(Layout::new(file, self, options)?.plan)
+    }
+
+    /// `streaming` is for a GPU.
     pub(super) fn load(
         &self,
         graph: Graph,
+        streaming: Option<Streaming>,
         options: &LoadOptions,
         progress: &mut dyn FnMut(Progress),
     ) -> Result<Box<dyn Backend>> {
@@ -155,6 +169,7 @@ impl Device {
         let settings = gpu::Settings {
             cache: Some(options.cache.clone()),
             shaders: options.shaders.clone(),
+            streaming,
             ..Default::default()
         };
         Ok(Box::new(GpuExecutor::new(gpu, graph, &settings, progress)?))

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use crate::ExpertCounts;
 use crate::text::{Message, ToolCall};
 
 /// A piece of a reply.
@@ -70,6 +71,10 @@ pub struct Counts {
     pub prompt_time: Duration,
     /// From the first token until the latest.
     pub decode_time: Duration,
+    /// If experts stream, that work until the first token. It includes that of other replies which ran meanwhile.
+    pub prompt_experts: Option<ExpertCounts>,
+    /// The same from the first token until the latest.
+    pub decode_experts: Option<ExpertCounts>,
 }
 
 /// A finished reply.

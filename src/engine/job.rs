@@ -12,7 +12,7 @@ use super::transcript::Transcript;
 use super::{Counts, Drafting, EndReason, Event, ModelFile, Summary, Token};
 use crate::executor::{self, Executor, Id, MAX_WINDOW, Sampling, Want};
 use crate::text::Message;
-use crate::{Error, Result};
+use crate::{Error, ExpertCounts, Result};
 
 /// Positions between the checkpoints of a long prompt.
 const CHECKPOINT_GAP: usize = 4096;
@@ -48,6 +48,8 @@ pub(super) struct Job<'a> {
     /// `None` once the reply has ended.
     outlet: Option<Outlet>,
     start: Instant,
+    /// The executor's counts when the job began.
+    experts_before: Option<ExpertCounts>,
 }
 
 /// What a window computed after one token.
@@ -86,6 +88,7 @@ impl<'a> Job<'a> {
             guess: None,
             outlet: Some(outlet),
             start: Instant::now(),
+            experts_before: None,
         };
         match transcript {
             Ok(transcript) => job.transcript = transcript,
@@ -107,13 +110,16 @@ impl<'a> Job<'a> {
         let ids = self.reusable();
         let opens_turn = |id| self.transcript.as_ref().is_some_and(|text| text.tokenizer.opens_turn(id));
         let turns: Vec<usize> = (1..=ids.len()).filter(|&length| opens_turn(ids[length - 1])).collect();
-        let mut lasting = vec![fork, turns.last().copied().unwrap_or(ids.len())];
+        let last = turns.last().copied().unwrap_or(ids.len());
+        let mut lasting = vec![fork, last];
         lasting.extend(turns.get(1));
         lasting.sort_unstable();
         let mut lengths = lasting.clone();
         lengths.extend(turns.iter().skip(1).nth_back(1));
         lengths.extend((0..ids.len()).step_by(CHECKPOINT_GAP));
-        lengths.retain(|&length| length > self.fed);
+        // Each costs a pass over the weights, and the state that this one resumed is nearly as good as one just after.
+        let covered = if self.fed > 0 { self.fed + MAX_WINDOW } else { 0 };
+        lengths.retain(|&length| length > covered || length == last && length > self.fed);
         lengths.sort_unstable_by(|a, b| b.cmp(a));
         lengths.dedup();
         (self.checkpoints, self.lasting) = (lengths, lasting);
@@ -153,10 +159,10 @@ impl<'a> Job<'a> {
         self.steering.is_none() && self.forced.is_empty() && self.counts.generated + 1 < self.limit.0
     }
 
-    /// The most drafts that may follow `known` tokens in a window.
-    pub fn draft_room(&self, known: usize) -> usize {
+    /// The most drafts that may follow its next token.
+    pub fn draft_room(&self) -> usize {
         let may_draft = self.drafting != Drafting::Off && self.forced.is_empty() && self.counts.generated > 0;
-        if may_draft { (MAX_WINDOW - known).min(self.limit.0 - self.counts.generated - 1) } else { 0 }
+        if may_draft { (MAX_WINDOW - 1).min(self.limit.0 - self.counts.generated - 1) } else { 0 }
     }
 
     /// What the look-up expects next, and how it has fared with such matches.
@@ -174,6 +180,16 @@ impl<'a> Job<'a> {
     pub fn note_read(&mut self, read: usize) {
         (self.counts.read, self.counts.prompt_time) = (read, self.start.elapsed());
         self.send(Event::Progress(self.counts));
+    }
+
+    /// Takes the executor's counts as they were after one of this job's windows.
+    pub fn note_experts(&mut self, now: Option<ExpertCounts>) {
+        let Some(now) = now else { return };
+        let since = now - *self.experts_before.get_or_insert(now);
+        match self.counts.prompt_experts.filter(|_| self.counts.generated > 0) {
+            Some(prompt) => self.counts.decode_experts = Some(since - prompt),
+            None => self.counts.prompt_experts = Some(since),
+        }
     }
 
     /// Takes the tokens that a window gave, as far as its `drafts` were right. Returns how many of those were.
@@ -238,7 +254,7 @@ impl<'a> Job<'a> {
         }
         self.end_if_due();
         self.mind_the_budget();
-        if self.drafting != Drafting::Off {
+        if self.drafting != Drafting::Off && !self.is_over() {
             // Guesses are scored whether or not they were drafted, which costs no window.
             if let Some((guess, is_long)) = &self.guess {
                 self.records[usize::from(*is_long)].note(guess[0] == id);

@@ -4,6 +4,7 @@
 //! requests as `job`s on the executor's sequences, and keeps their states as `prefixes` for later ones.
 
 pub mod bench;
+mod budget;
 mod chat;
 mod device;
 mod draft;
@@ -11,6 +12,7 @@ mod evaluate;
 mod event;
 mod file;
 mod job;
+mod layout;
 mod model;
 mod options;
 mod prefixes;
@@ -25,12 +27,15 @@ mod tests;
 mod transcript;
 mod worker;
 
+pub use budget::{Bound, MemoryPlan};
 pub use chat::Chat;
 pub use device::{Device, DeviceChoice};
 pub use evaluate::{Logits, Perplexity};
 pub use event::{Counts, EndReason, Event, Odds, Summary, Token};
 pub use file::{FormatShare, ModelFile, ModelInfo};
 pub use model::{Model, Pause};
-pub use options::{Drafting, Effort, LoadOptions, Mtp, Penalties, PromptCache, ReplyOptions, Thinking, ToolChoice};
+pub use options::{
+    Drafting, Effort, ExpertCache, LoadOptions, Mtp, Penalties, PromptCache, ReplyOptions, Thinking, ToolChoice,
+};
 pub use reply::Reply;
 pub use worker::Activity;

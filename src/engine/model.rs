@@ -3,15 +3,15 @@
 use std::sync::{Arc, mpsc};
 
 use super::draft::Predictor;
+use super::layout::{Layout, unless_optional};
 use super::prefixes::Prefixes;
-use super::scheduler::Parts;
+use super::scheduler::{Limits, Parts};
 use super::store::{Folder, Origin};
 use super::worker::Worker;
-use super::{Activity, Device, DeviceChoice, LoadOptions, ModelFile, ModelInfo, Mtp};
-use crate::gguf::Gguf;
+use super::{Activity, Device, DeviceChoice, LoadOptions, MemoryPlan, ModelFile, ModelInfo};
 use crate::gpu::Memory;
-use crate::models::{Architecture, DraftBlock};
-use crate::{Error, Progress, Result, models};
+use crate::models::DraftBlock;
+use crate::{Error, ExpertCounts, ExpertMap, Progress, Result};
 
 /// A model's weights on a device. Clones share them, and any thread may use them.
 ///
@@ -23,6 +23,7 @@ struct Loaded {
     file: Arc<ModelFile>,
     info: ModelInfo,
     context: usize,
+    plan: Option<MemoryPlan>,
     /// Dropped before the device: a thread that has used a driver must end while that is still loaded.
     worker: Worker,
     device: Device,
@@ -47,35 +48,32 @@ impl Model {
         Self::load(file, &Device::open(&DeviceChoice::Auto, &options)?, &options, &mut |_| {})
     }
 
-    /// Puts a file's weights on a device.
+    /// Puts a file's weights on a device. Experts that do not fit a GPU are read from the file as they are needed.
     ///
     /// # Errors
-    /// If the model is inconsistent or not supported, does not fit the device, or has no such context.
+    /// If the model is inconsistent or not supported, or has no such context. If the budget is too small even for
+    /// streaming, or for the context that was asked for, the error names the least that works.
     pub fn load(
         file: ModelFile,
         device: &Device,
         options: &LoadOptions,
         progress: &mut dyn FnMut(Progress),
     ) -> Result<Self> {
-        let mut architecture = models::build(&file.gguf)?;
-        let info = file.describe(&architecture);
-        let context = options.context.unwrap_or(info.context);
-        if !(1..=info.context).contains(&context) {
-            return Err(Error::Input(format!("the context must be 1 to {} tokens, but is {context}", info.context)));
-        }
+        let Layout { graph, info, block, context, plan, state } = Layout::new(&file, device, options)?;
         let weights: u64 = info.formats.iter().map(|share| share.bytes).sum();
-        let budget = options.chat_memory.unwrap_or((weights / 4).max(256 << 20));
-        let prefixes = Prefixes::new(architecture.graph.can_rewind(), budget);
-        let block = draft_block(&file, &architecture, &options.mtp)?;
-        architecture.graph.tap = architecture.graph.hidden.filter(|_| block.is_some());
-        let executor = device.load(architecture.graph, options, progress)?;
-        let load = |DraftBlock { graph, joiner }| Ok(Predictor::new(device.load(graph, options, progress)?, joiner));
+        let usual = (weights / 4).min(plan.as_ref().map_or(u64::MAX, |plan| plan.budget / 8)).max(256 << 20);
+        let prefixes = Prefixes::new(graph.can_rewind(), options.chat_memory.unwrap_or(usual));
+        let executor =
+            device.load(graph, plan.as_ref().and_then(|plan| plan.streaming(&file, options)), options, progress)?;
+        let load =
+            |DraftBlock { graph, joiner }| Ok(Predictor::new(device.load(graph, None, options, progress)?, joiner));
         let predictor = unless_optional(block.map(load).transpose(), &options.mtp)?;
+        let limits = device.gpu.clone().zip(plan.as_ref()).map(|(gpu, plan)| Limits::new(gpu, state, plan.state_room));
         let open = |cache| Folder::open(cache, Origin::new(&file.gguf, &executor.layout()), prefixes.can_rewind);
         let folder = options.prompt_cache.as_ref().map(open).transpose()?;
         let file = Arc::new(file);
-        let worker = Worker::spawn(file.clone(), Parts { executor, prefixes, context, folder, predictor })?;
-        Ok(Self(Arc::new(Loaded { file, info, device: device.clone(), context, worker })))
+        let worker = Worker::spawn(file.clone(), Parts { executor, prefixes, context, folder, predictor, limits })?;
+        Ok(Self(Arc::new(Loaded { file, info, device: device.clone(), context, plan, worker })))
     }
 
     /// The file, with its tokenizer and chat template.
@@ -98,6 +96,34 @@ impl Model {
         self.0.context
     }
 
+    /// How the GPU's memory was divided at the load. `None` on the CPU.
+    pub fn plan(&self) -> Option<&MemoryPlan> {
+        self.0.plan.as_ref()
+    }
+
+    /// The work of streaming experts since the load, if they stream. This waits for the window that is running.
+    pub fn expert_counts(&self) -> Option<ExpertCounts> {
+        self.worker().call(|scheduler| Ok(scheduler.expert_counts())).ok().flatten()
+    }
+
+    /// Which experts are resident, and which the latest window chose. This waits for the windows in flight, so ask a
+    /// few times a second, not for every token.
+    ///
+    /// # Errors
+    /// If the device has failed.
+    pub fn expert_map(&self) -> Result<ExpertMap> {
+        self.worker().call(|scheduler| scheduler.expert_map())
+    }
+
+    /// Shrinks the cache of streamed experts now to at most `bytes`, or to the least that runs. `None` lets it have
+    /// its planned size again. Replies go on, with the same output. A resident model is not changed.
+    ///
+    /// # Errors
+    /// If the device has failed, or has no memory for the cache to grow.
+    pub fn limit_expert_cache(&self, bytes: Option<u64>) -> Result<()> {
+        self.worker().call(move |scheduler| scheduler.limit_expert_cache(bytes.unwrap_or(u64::MAX)))
+    }
+
     /// The GPU memory now in use. `None` on the CPU. This waits for the window that is running.
     pub fn memory(&self) -> Option<Memory> {
         self.worker().call(|scheduler| Ok(scheduler.memory())).ok().flatten()
@@ -109,7 +135,7 @@ impl Model {
     }
 
     /// Frees the states that are kept for later prompts, those of open chats too. Replies under way go on; if there
-    /// are none, only the weights stay on the device.
+    /// are none, only the weights stay on the device, and the cache of streamed experts is at its least until the next.
     pub fn forget(&self) {
         self.worker().post(|scheduler| scheduler.forget());
     }
@@ -154,26 +180,4 @@ impl Model {
             None => Ok(()),
         }
     }
-}
-
-fn draft_block(file: &ModelFile, model: &Architecture, mtp: &Mtp) -> Result<Option<DraftBlock>> {
-    match mtp {
-        Mtp::Off => Ok(None),
-        Mtp::Own => unless_optional(models::draft_block(&file.gguf, &file.gguf, model), mtp),
-        Mtp::File(path) => {
-            let block = models::draft_block(&Gguf::open(path)?, &file.gguf, model)?;
-            block.map(Some).ok_or_else(|| Error::model(path, "has no MTP block"))
-        }
-    }
-}
-
-/// A model runs without its own draft block if it must, but not without one that was asked for.
-fn unless_optional<T>(result: Result<Option<T>>, mtp: &Mtp) -> Result<Option<T>> {
-    result.or_else(|error| match mtp {
-        Mtp::File(_) => Err(error),
-        _ => {
-            log::warn!("the model's draft block is not used: {error}");
-            Ok(None)
-        }
-    })
 }

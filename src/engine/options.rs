@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 use std::str::FromStr;
 
+use bytesize::ByteSize;
 use serde_json::Value;
 
 use crate::executor::{MAX_WINDOW, Sampling};
@@ -17,10 +18,19 @@ const MAX_LIKELIEST: usize = 20;
 /// How a model is found and loaded.
 #[derive(Clone, Debug)]
 pub struct LoadOptions {
-    /// The folder for downloads, imports and tuned tiles.
+    /// The folder for downloads, imports, tuned tiles and the record of which experts are used.
     pub cache: PathBuf,
-    /// The most tokens in a chat. By default, and at most, what the model was trained for.
+    /// The most tokens in a chat; at most what the model was trained for. By default that, or all that fits the GPU.
     pub context: Option<usize>,
+    /// The most bytes of GPU memory. By default the least of what the GPU allows, 60 % of RAM where the GPU shares
+    /// that, and what is free at the load.
+    pub memory: Option<u64>,
+    /// Streams the experts through a cache of at most this size, even if they would fit. By default they stream only
+    /// if they must, through all the memory that is left.
+    pub expert_cache: Option<ExpertCache>,
+    /// Cache-aware routing, while experts stream: those in the cache get this bonus on their router scores, after
+    /// the first three ranks. [`MOCE_BONUS`](Self::MOCE_BONUS) is usual. It changes the output, so it is off by default.
+    pub moce: Option<f32>,
     /// The most bytes of state to keep for later prompts. By default a quarter of the model's size, and at least
     /// 256 MiB. The latest state is kept whatever its size.
     pub chat_memory: Option<u64>,
@@ -37,11 +47,41 @@ impl Default for LoadOptions {
         Self {
             cache: source::default_cache_dir(),
             context: None,
+            memory: None,
+            expert_cache: None,
+            moce: None,
             chat_memory: None,
             prompt_cache: None,
             mtp: Mtp::Own,
             shaders: None,
         }
+    }
+}
+
+impl LoadOptions {
+    /// The usual value of [`moce`](Self::moce).
+    pub const MOCE_BONUS: f32 = 0.85;
+}
+
+/// The size of the cache that experts stream through. It parses from a size such as `12GiB`, or from `35%`.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum ExpertCache {
+    /// This many bytes.
+    Bytes(u64),
+    /// This share of the model's experts: 0 to 100.
+    Percent(f64),
+}
+
+impl FromStr for ExpertCache {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let parsed = match text.strip_suffix('%') {
+            Some(percent) => percent.trim().parse().ok().map(Self::Percent),
+            None => text.parse().ok().map(|ByteSize(bytes)| Self::Bytes(bytes)),
+        };
+        parsed
+            .ok_or_else(|| Error::Input("the expert cache must be a size such as 12GiB, or a share such as 35%".into()))
     }
 }
 

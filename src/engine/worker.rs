@@ -1,8 +1,9 @@
 //! The thread that owns a model's executor.
 
-use std::sync::mpsc::{self, Sender};
+use std::sync::mpsc::{self, RecvTimeoutError, Sender};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::thread::{self, JoinHandle};
+use std::time::Duration;
 
 use super::ModelFile;
 use super::scheduler::{Parts, Scheduler};
@@ -42,8 +43,11 @@ impl Worker {
             loop {
                 *published.lock().unwrap_or_else(PoisonError::into_inner) = scheduler.activity();
                 if scheduler.is_idle() {
-                    let Ok(task) = tasks.recv() else { return };
-                    task(&mut scheduler);
+                    match tasks.recv_timeout(scheduler.patience().unwrap_or(Duration::MAX)) {
+                        Ok(task) => task(&mut scheduler),
+                        Err(RecvTimeoutError::Timeout) => {}
+                        Err(RecvTimeoutError::Disconnected) => return,
+                    }
                 }
                 tasks.try_iter().for_each(|task| task(&mut scheduler));
                 scheduler.step();

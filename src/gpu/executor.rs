@@ -16,7 +16,7 @@ use super::profile::Profiler;
 use super::program::{Kernels, Run, capacity};
 use super::tiles::{Site, Tile, Tiles};
 use super::{Gpu, launch, tune};
-use crate::executor::{Executor, Id, MAX_SEQUENCES, MAX_WINDOW, Output, Timing, Want, Window};
+use crate::executor::{Executor, Id, MAX_SEQUENCES, MAX_WINDOW, Output, TAPPED_TOKENS, Timing, Want, Window};
 use crate::experts::Streaming;
 use crate::graph::Graph;
 use crate::{Error, Progress, Result};
@@ -189,7 +189,14 @@ impl GpuExecutor {
                     encoder.copy_buffer_to_buffer(program.output(), 0, &readback.buffer, at, size);
                 }
                 if let Some(tap) = program.tap().filter(|_| tap_bytes > 0) {
-                    encoder.copy_buffer_to_buffer(tap, 0, &readback.buffer, taps_at as u64, tap_bytes as u64);
+                    let skipped = run.extent.tokens.saturating_sub(TAPPED_TOKENS) * (tap_bytes / TAPPED_TOKENS);
+                    encoder.copy_buffer_to_buffer(
+                        tap,
+                        skipped as u64,
+                        &readback.buffer,
+                        taps_at as u64,
+                        tap_bytes as u64,
+                    );
                 }
                 readback.map_after(&encoder);
             }
@@ -207,8 +214,7 @@ impl GpuExecutor {
     }
 
     fn tap_bytes(&self, run: Run) -> usize {
-        let tap = self.graph.tap.filter(|_| run.want != Want::Nothing && !run.is_chunk());
-        tap.map_or(0, |tap| 4 * run.extent.tokens * tap.width)
+        self.graph.tap.map_or(0, |tap| 4 * run.extent.tokens.min(TAPPED_TOKENS) * tap.width)
     }
 
     /// Of the prepared program for windows of `tokens`.

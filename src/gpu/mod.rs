@@ -26,7 +26,7 @@ mod tune;
 pub use check::{CheckReport, Finding, KernelSpeed, Outcome, check};
 pub use device::{AdapterInfo, Choice, Gpu};
 pub use executor::{GpuExecutor, Settings};
-pub use memory::{Memory, Pool, Room, SharedBuffer, bypass_cache};
+pub use memory::{Memory, Pool, Room, SharedBuffer, StateSize, bypass_cache};
 pub use program::Kernels;
 pub use router::Router;
 pub use tiles::{Site, Tile, Tiles};

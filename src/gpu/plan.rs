@@ -50,7 +50,7 @@ pub struct Plan {
     pub scratch: Vec<usize>,
     /// The scratch that holds the graph's output.
     pub output: usize,
-    /// The scratch that holds the graph's tap, in a window's plan.
+    /// The scratch that holds the graph's tap.
     pub tap: Option<usize>,
     /// The first launch that reads a feed which depends on token ids. The host may have to wait for those.
     pub pause: Option<usize>,

@@ -13,7 +13,7 @@ use serde_json::{Value, json};
 
 use crate::Result;
 use crate::setup::{ModelName, Sampling, Setup, load};
-use crate::terminal::{say, with_progress};
+use crate::terminal::{say, streamed, with_progress};
 
 #[derive(Args)]
 pub struct Bench {
@@ -178,6 +178,13 @@ impl Report {
             "test": test, "tokens": tokens, "depth": depth, "sequences": sequences, "tokens_per_s": rate,
             "median_ms": median, "fastest_ms": fastest, "slowest_ms": slowest,
         });
+        if let Some(counts) = measured.experts {
+            self.line("  experts, in all runs", &streamed(counts))?;
+            result["experts"] = json!({
+                "hit_rate": counts.hit_rate(), "hits": counts.hits, "misses": counts.misses,
+                "bytes_read": counts.bytes_read, "stalled_ms": milliseconds(counts.stalled),
+            });
+        }
         if !measured.profile.is_empty() {
             result["profile"] = self.profile(&measured.profile)?;
         }
@@ -211,10 +218,11 @@ impl Report {
     }
 
     fn finish(mut self, memory: Option<Memory>) -> Result {
-        if let Some(Memory { weights, state, scratch, .. }) = memory {
-            self.facts["gpu_memory_bytes"] = json!({"weights": weights, "state": state, "scratch": scratch});
+        if let Some(memory @ Memory { weights, experts, state, scratch }) = memory {
+            self.facts["gpu_memory_bytes"] = json!(memory);
+            let cache = if experts > 0 { format!("{} of expert cache, ", HumanBytes(experts)) } else { String::new() };
             let [weights, state, scratch] = [weights, state, scratch].map(HumanBytes);
-            self.line("GPU memory", &format!("{weights} of weights, {state} of state, {scratch} of scratch"))?;
+            self.line("GPU memory", &format!("{weights} of weights, {cache}{state} of state, {scratch} of scratch"))?;
         }
         if self.is_json {
             self.facts["results"] = self.results.into();

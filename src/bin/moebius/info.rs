@@ -1,6 +1,7 @@
 //! `moebius info`.
 
 use indicatif::HumanBytes;
+use moebius::Error;
 
 use crate::Result;
 use crate::setup::{ModelName, Setup};
@@ -30,6 +31,19 @@ pub fn execute(model: &ModelName, setup: &Setup) -> Result {
         say!("subgroup      {} lanes", adapter.subgroup);
         say!("binding limit {}", HumanBytes(adapter.binding_limit));
         say!("features      {}", adapter.features.join(", "));
+    }
+    match device.plan(&file, &setup.options()) {
+        Ok(Some(plan)) => {
+            say!("memory        {plan}");
+            say!(
+                "weights       {} of routed experts, {} of others",
+                HumanBytes(plan.experts),
+                HumanBytes(plan.weights)
+            );
+        }
+        Ok(None) => say!("memory        the system pages the file in as it is read"),
+        Err(Error::OutOfMemory(cause)) => say!("memory        too little: {cause}"),
+        Err(error) => return Err(error.into()),
     }
     Ok(())
 }

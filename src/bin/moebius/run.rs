@@ -13,7 +13,7 @@ use rustyline::{Behavior, Config, DefaultEditor};
 use crate::Result;
 use crate::input::{self, Piped};
 use crate::setup::{ModelName, Sampling, Setup, load};
-use crate::terminal::{bar, note, say};
+use crate::terminal::{bar, note, say, streamed};
 
 const SAMPLE_PROMPT: &str = "In two sentences, what is a mixture-of-experts language model?";
 
@@ -39,7 +39,7 @@ pub struct Run {
     /// The most tokens in a reply [default: until the context is full]
     #[arg(short = 'n', long, value_name = "N", allow_negative_numbers = true)]
     max_tokens: Option<usize>,
-    /// The most tokens in the chat [default: what the model was trained for]
+    /// The most tokens in the chat [default: what the model was trained for, or all that fits]
     #[arg(long, value_name = "N", allow_negative_numbers = true)]
     context: Option<usize>,
     /// End a reply before this text; may be given several times
@@ -154,6 +154,11 @@ impl Session {
         };
         let Summary { reason, counts, message, .. } = show(reply)?;
         note!("[{}{}; {}]", ending(reason), speeds(counts), self.device);
+        if let Some(prompt) = counts.prompt_experts {
+            let reply =
+                counts.decode_experts.map_or(String::new(), |reply| format!("; for the reply: {}", streamed(reply)));
+            note!("[experts for the prompt: {}{reply}]", streamed(prompt));
+        }
         messages.push(message);
         self.messages = messages;
         Ok(())

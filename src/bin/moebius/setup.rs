@@ -3,9 +3,11 @@
 use std::env;
 use std::path::PathBuf;
 
+use bytesize::ByteSize;
 use clap::Args;
 use moebius::{
-    Device, DeviceChoice, Drafting, LoadOptions, Model, ModelFile, Mtp, Penalties, PromptCache, ReplyOptions, Thinking,
+    Device, DeviceChoice, Drafting, ExpertCache, LoadOptions, Model, ModelFile, Mtp, Penalties, PromptCache,
+    ReplyOptions, Thinking,
 };
 
 use crate::Result;
@@ -32,12 +34,21 @@ pub struct Setup {
     /// Keep the states of long prompts on disk, for later runs [default DIR: `prompts` in the cache]
     #[arg(long, global = true, value_name = "DIR")]
     prompt_cache: Option<Option<PathBuf>>,
-    /// The most MiB in the prompt cache
-    #[arg(long, global = true, value_name = "MIB", default_value_t = 8192)]
-    prompt_cache_size: u32,
-    /// The most MiB of state kept in memory for later prompts [default: a quarter of the model's size]
-    #[arg(long, global = true, value_name = "MIB")]
-    chat_memory: Option<u32>,
+    /// The most in the prompt cache
+    #[arg(long, global = true, value_name = "SIZE", default_value = "8GiB")]
+    prompt_cache_size: ByteSize,
+    /// The most GPU memory, such as 12GiB [default: what the GPU allows, at most 60 % of shared RAM and what is free]
+    #[arg(long, global = true, value_name = "SIZE")]
+    memory: Option<ByteSize>,
+    /// Stream the experts through a cache of this size, such as 8GiB or 35% [default: only if they do not fit]
+    #[arg(long, global = true, value_name = "SIZE|PERCENT")]
+    expert_cache: Option<ExpertCache>,
+    /// While experts stream, favour those in the cache; this changes the output [default BONUS: 0.85]
+    #[arg(long, global = true, value_name = "BONUS", allow_negative_numbers = true)]
+    moce: Option<Option<f32>>,
+    /// The most state kept in memory for later prompts [default: a quarter of the model's size]
+    #[arg(long, global = true, value_name = "SIZE")]
+    chat_memory: Option<ByteSize>,
     /// A GGUF file with the model's MTP block, for drafts [default: the model's own]
     #[arg(long, global = true, value_name = "FILE")]
     mtp: Option<PathBuf>,
@@ -85,10 +96,18 @@ impl Setup {
         let cache = self.cache.clone().or(from_environment).unwrap_or(defaults.cache);
         let prompt_cache = self.prompt_cache.clone().map(|folder| PromptCache {
             folder: folder.unwrap_or_else(|| cache.join("prompts")),
-            bytes: u64::from(self.prompt_cache_size) << 20,
+            bytes: self.prompt_cache_size.0,
         });
-        let chat_memory = self.chat_memory.map(|mebibytes| u64::from(mebibytes) << 20);
-        LoadOptions { cache, prompt_cache, chat_memory, mtp: self.mtp.clone().map_or(Mtp::Own, Mtp::File), ..defaults }
+        LoadOptions {
+            cache,
+            prompt_cache,
+            memory: self.memory.map(|size| size.0),
+            expert_cache: self.expert_cache,
+            moce: self.moce.map(|bonus| bonus.unwrap_or(LoadOptions::MOCE_BONUS)),
+            chat_memory: self.chat_memory.map(|size| size.0),
+            mtp: self.mtp.clone().map_or(Mtp::Own, Mtp::File),
+            ..defaults
+        }
     }
 
     /// Without a draft block, if such replies would not use it.
@@ -116,7 +135,18 @@ impl Setup {
 }
 
 pub fn load(file: ModelFile, device: &Device, options: &LoadOptions) -> Result<Model> {
-    with_progress(|progress| Model::load(file, device, options, progress))
+    let model = with_progress(|progress| Model::load(file, device, options, progress))?;
+    match model.plan() {
+        Some(plan) if plan.expert_cache.is_some() && options.moce.is_some() => {
+            note!("Memory: {plan}; routing favours the cache, which changes the output.");
+        }
+        Some(plan) => note!("Memory: {plan}."),
+        None if options.memory.is_some() || options.expert_cache.is_some() || options.moce.is_some() => {
+            note!("The CPU reads the mapped file, so --memory, --expert-cache and --moce have no effect.");
+        }
+        None => {}
+    }
+    Ok(model)
 }
 
 impl Sampling {

@@ -5,15 +5,11 @@ use std::path::Path;
 use clap::Args;
 use indicatif::HumanBytes;
 use moebius::shelf::{self, Place};
-use moebius::{Device, Error, LoadOptions, ModelFile};
-use sysinfo::System;
+use moebius::{Device, Error, LoadOptions, MemoryPlan, ModelFile};
 
 use crate::Result;
 use crate::setup::{ModelName, Setup};
 use crate::terminal::{note, say};
-
-/// The share of RAM that weights may take. Wiring more has crashed whole Macs.
-const USABLE_RAM: f64 = 0.6;
 
 #[derive(Args)]
 pub struct Remove {
@@ -36,18 +32,17 @@ pub fn list(setup: &Setup) -> Result {
         note!("There are no models yet; `moebius pull` fetches one.");
         return Ok(());
     }
-    let room = room(&setup.device()?);
-    say!("{:14}{:>10}  {:13}model", "from", "size", "here");
+    let device = setup.device()?;
+    say!("{:14}{:>10}  {:17}model", "from", "size", "here");
     for (program, model) in models {
-        let (verdict, cause) = match (model.file.as_deref().map(|file| check(file, &options)), room) {
-            (None, _) => ("unfinished", String::new()),
-            (Some(Err(Error::Model { cause, .. })), _) => ("unusable", format!(" ({cause})")),
-            (Some(Err(error)), _) => ("unusable", format!(" ({error})")),
-            (_, Some(room)) if model.bytes <= room => ("fits", String::new()),
-            (_, Some(_)) => ("too large", String::new()),
-            (_, None) => ("supported", String::new()),
+        let (verdict, cause) = match model.file.as_deref().map(|file| verdict(file, &device, &options)) {
+            None => ("unfinished".into(), String::new()),
+            Some(Ok(verdict)) => (verdict, String::new()),
+            Some(Err(Error::OutOfMemory(cause))) => ("too large".into(), format!(" ({cause})")),
+            Some(Err(Error::Model { cause, .. })) => ("unusable".into(), format!(" ({cause})")),
+            Some(Err(error)) => ("unusable".into(), format!(" ({error})")),
         };
-        say!("{program:14}{:>10}  {verdict:13}{}{cause}", HumanBytes(model.bytes).to_string(), model.name);
+        say!("{program:14}{:>10}  {verdict:17}{}{cause}", HumanBytes(model.bytes).to_string(), model.name);
     }
     Ok(())
 }
@@ -62,15 +57,12 @@ impl Remove {
     }
 }
 
-fn check(file: &Path, options: &LoadOptions) -> moebius::Result<()> {
-    ModelFile::open(Some(&file.to_string_lossy()), options, &mut |_| {})?.info().map(drop)
-}
-
-/// The bytes of weights that the device can hold, unless it has memory of its own, whose size wgpu does not tell.
-fn room(device: &Device) -> Option<u64> {
-    device.adapter().is_none_or(|adapter| adapter.software || adapter.name.starts_with("Apple")).then(|| {
-        let mut system = System::new();
-        system.refresh_memory();
-        (system.total_memory() as f64 * USABLE_RAM) as u64
+/// How the model would run on this device.
+fn verdict(file: &Path, device: &Device, options: &LoadOptions) -> moebius::Result<String> {
+    let file = ModelFile::open(Some(&file.to_string_lossy()), options, &mut |_| {})?;
+    Ok(match device.plan(&file, options)? {
+        Some(MemoryPlan { expert_cache: Some(cache), experts, .. }) => format!("streamed, {} %", 100 * cache / experts),
+        Some(_) => "resident".into(),
+        None => "on the CPU".into(),
     })
 }

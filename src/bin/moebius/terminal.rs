@@ -1,7 +1,7 @@
 //! Output that survives a closed pipe, and progress bars.
 
-use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
-use moebius::{Progress, Stage};
+use indicatif::{HumanBytes, ProgressBar, ProgressFinish, ProgressStyle};
+use moebius::{ExpertCounts, Progress, Stage};
 
 use crate::Result;
 
@@ -22,6 +22,12 @@ macro_rules! say {
 }
 
 pub(crate) use {note, say};
+
+/// The work of streaming experts.
+pub fn streamed(counts: ExpertCounts) -> String {
+    let hits = counts.hit_rate().map_or(String::new(), |rate| format!("{:.1} % hits, ", 100.0 * rate));
+    format!("{hits}{} read, {:.2} s stalled", HumanBytes(counts.bytes_read), counts.stalled.as_secs_f64())
+}
 
 /// A bar on standard error that vanishes when dropped, and shows only in a terminal.
 pub fn bar(label: &'static str, amounts: &str) -> ProgressBar {

@@ -2,10 +2,10 @@
 
 mod disk;
 mod drafts;
+mod memory;
 mod windows;
 
 use std::collections::VecDeque;
-use std::time::Instant;
 
 use super::chat::ChatId;
 use super::device::Backend;
@@ -16,7 +16,8 @@ use super::request::Request;
 use super::store::Folder;
 use super::{Activity, ModelFile};
 use crate::executor::MAX_SEQUENCES;
-use crate::{Error, Memory, Result};
+use crate::{Error, ExpertCounts, ExpertMap, Result};
+pub(super) use memory::Limits;
 use windows::Flight;
 
 /// What a scheduler is made of, before it has a thread.
@@ -26,6 +27,7 @@ pub(super) struct Parts {
     pub context: usize,
     pub folder: Option<Folder>,
     pub predictor: Option<Predictor>,
+    pub limits: Option<Limits>,
 }
 
 pub(super) struct Scheduler<'a> {
@@ -35,14 +37,14 @@ pub(super) struct Scheduler<'a> {
     prefixes: Prefixes,
     folder: Option<Folder>,
     predictor: Option<Predictor>,
+    limits: Option<Limits>,
     queue: VecDeque<Request>,
     /// With their sequences, the one that has waited longest for a window first.
     running: Vec<(usize, Job<'a>)>,
     is_taken: [bool; MAX_SEQUENCES],
     flights: VecDeque<Flight>,
-    costs: Costs,
-    /// When the latest window's output arrived.
-    landed: Instant,
+    /// By the replies that run, less one.
+    costs: [Costs; MAX_SEQUENCES],
     /// Whether the latest window was a part of a prompt.
     was_reading: bool,
     /// Chats that were dropped while a reply of theirs was still under way.
@@ -52,7 +54,7 @@ pub(super) struct Scheduler<'a> {
 }
 
 impl<'a> Scheduler<'a> {
-    pub fn new(file: &'a ModelFile, Parts { executor, prefixes, context, folder, predictor }: Parts) -> Self {
+    pub fn new(file: &'a ModelFile, Parts { executor, prefixes, context, folder, predictor, limits }: Parts) -> Self {
         Self {
             file,
             context,
@@ -60,12 +62,12 @@ impl<'a> Scheduler<'a> {
             prefixes,
             folder,
             predictor,
+            limits,
             queue: VecDeque::new(),
             running: Vec::new(),
             is_taken: Default::default(),
             flights: VecDeque::new(),
-            costs: Costs::default(),
-            landed: Instant::now(),
+            costs: std::array::from_fn(|others| Costs::new(others + 1)),
             was_reading: false,
             closing: Vec::new(),
             should_trim: false,
@@ -90,6 +92,7 @@ impl<'a> Scheduler<'a> {
     /// Submits what windows it can, and handles the output of one.
     pub fn step(&mut self) {
         self.running.iter_mut().for_each(|(_, job)| job.end_if_due());
+        self.watch_memory();
         self.admit();
         self.submit_windows();
         self.land();
@@ -106,6 +109,7 @@ impl<'a> Scheduler<'a> {
     pub fn forget(&mut self) {
         if self.running.is_empty() {
             self.executor.drop_scratch();
+            self.set_asleep(true);
         }
         self.should_trim = true;
         self.prefixes.remove(&mut *self.executor, |_| true);
@@ -121,26 +125,24 @@ impl<'a> Scheduler<'a> {
         &mut *self.executor
     }
 
-    pub fn memory(&self) -> Option<Memory> {
-        let (model, block) =
-            (self.executor.gpu_memory()?, self.predictor.as_ref().and_then(|it| it.executor.gpu_memory()));
-        let Memory { weights, state, scratch, .. } = block.unwrap_or_default();
-        Some(Memory {
-            weights: model.weights + weights,
-            state: model.state + state,
-            scratch: model.scratch + scratch,
-            ..model
-        })
+    pub fn expert_counts(&self) -> Option<ExpertCounts> {
+        self.executor.expert_counts()
+    }
+
+    pub fn expert_map(&mut self) -> Result<ExpertMap> {
+        self.executor.expert_map()
     }
 
     pub fn take_sequence(&mut self) -> Option<usize> {
         let free = self.is_taken.iter().position(|is_taken| !is_taken)?;
         self.is_taken[free] = true;
+        self.set_asleep(false);
         Some(free)
     }
 
     pub fn release(&mut self, sequence: usize) {
         self.executor.release(sequence);
+        self.predictor.iter_mut().for_each(|predictor| predictor.release(sequence));
         self.is_taken[sequence] = false;
     }
 
@@ -151,8 +153,10 @@ impl<'a> Scheduler<'a> {
         }
         // A job that is over has at most a window left, and may hold just the state that the next one needs.
         while let Some(request) = self.queue.pop_front_if(|_| !self.running.iter().any(|(_, job)| job.is_over())) {
-            let Some(sequence) = self.take_sequence() else { return self.queue.push_front(request) };
+            let sequence = self.has_room_for(request.prompt.len()).then(|| self.take_sequence()).flatten();
+            let Some(sequence) = sequence else { return self.queue.push_front(request) };
             let mut job = Job::new(self.file, self.context, request);
+            job.note_experts(self.expert_counts());
             if job.reuses {
                 self.share_with(job.reusable());
             }
@@ -217,7 +221,6 @@ impl<'a> Scheduler<'a> {
             let (sequence, job) = self.running.remove(index);
             self.release(sequence);
             self.store_for(&job);
-            self.predictor.iter_mut().for_each(Predictor::reset);
         }
         for chat in std::mem::take(&mut self.closing) {
             let mut busy = self.running.iter().map(|(_, job)| job.chat).chain(self.queue.iter().map(|next| next.chat));
@@ -230,6 +233,7 @@ impl<'a> Scheduler<'a> {
         }
         if !self.is_taken.contains(&true) && self.queue.is_empty() && std::mem::take(&mut self.should_trim) {
             self.executor.trim();
+            self.predictor.iter_mut().for_each(|predictor| predictor.executor.trim());
         }
     }
 

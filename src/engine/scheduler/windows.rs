@@ -2,13 +2,14 @@
 //!
 //! A window holds a part of one prompt, or the next tokens of all the jobs that generate. The two kinds take turns.
 
+use std::io;
 use std::ops::Range;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use super::Scheduler;
-use super::drafts::{DraftPlan, Source};
+use super::drafts::Source;
 use crate::engine::job::{Job, Outcome};
-use crate::executor::{Id, MAX_WINDOW, Output, Snapshot, Token, Want, Window};
+use crate::executor::{Id, MAX_WINDOW, Output, Snapshot, TAPPED_TOKENS, Token, Want, Window};
 use crate::{Error, Result};
 
 /// Windows queued at a time: one runs while the next is encoded.
@@ -18,8 +19,9 @@ const IN_FLIGHT: usize = 2;
 pub(super) struct Flight {
     shares: Vec<Share>,
     want: Want,
-    /// Whether its time tells what drafts cost: it generates, and for the only job.
-    is_telling: bool,
+    /// The time that it took to draft and submit, if it tells what drafts cost: it generates, for every job.
+    /// Where experts stream, that is most of the window's time.
+    spent: Option<Duration>,
 }
 
 /// One job's tokens in a window.
@@ -36,9 +38,15 @@ struct Share {
     fallback: Option<Snapshot>,
 }
 
+impl Flight {
+    fn share(&self, sequence: usize) -> Option<&Share> {
+        self.shares.iter().find(|share| share.sequence == sequence)
+    }
+}
+
 impl Scheduler<'_> {
     pub(super) fn is_flying(&self, sequence: usize) -> bool {
-        self.flights.iter().flat_map(|flight| &flight.shares).any(|share| share.sequence == sequence)
+        self.flights.iter().any(|flight| flight.share(sequence).is_some())
     }
 
     pub(super) fn submit_windows(&mut self) {
@@ -72,103 +80,122 @@ impl Scheduler<'_> {
         };
         let is_checkpoint = job.checkpoints.pop_if(|length| *length == job.fed).is_some();
         self.was_reading = true;
-        self.submit(tokens, Flight { shares: vec![share], want, is_telling: false });
+        let submitted = self.submit(tokens, vec![share], want, None);
         if is_checkpoint {
             self.keep(index);
         }
-        true
+        submitted
     }
 
     fn submit_generation(&mut self) -> bool {
-        let is_telling = matches!(&self.running[..], [(_, job)] if job.fed >= job.counts.prompt);
-        let mut tokens = Vec::new();
-        let mut flight = Flight { shares: Vec::new(), want: Want::Nothing, is_telling };
-        for index in 0..self.running.len() {
-            let (sequence, job) = &self.running[index];
-            let Some((ids, plan)) = self.next_tokens(*sequence, job) else { continue };
-            if tokens.len() + ids.len() > MAX_WINDOW || !tokens.is_empty() && job.want() != flight.want {
-                continue;
-            }
-            let mut drafts = plan.map_or(Vec::new(), |(source, length)| self.make_drafts(index, source, length));
+        let (start, (batch, want)) = (Instant::now(), self.next_batch());
+        let is_whole = batch.len() == self.running.len();
+        let size = batch.iter().map(|(_, ids)| ids.len()).sum();
+        let plans = if is_whole && size > 0 { self.plan_drafts(size) } else { vec![None; batch.len()] };
+        // Drafts follow a known token, so jobs that expect to draft wait for their samples, and all stay together.
+        let is_ahead = batch.iter().any(|(_, ids)| matches!(ids[..], [Id::Sampled(_)]));
+        if batch.is_empty() || is_ahead && plans.iter().any(Option::is_some) {
+            return false;
+        }
+        let mut is_telling = is_whole && self.running.iter().all(|(_, job)| job.fed >= job.counts.prompt);
+        let (mut tokens, mut shares) = (Vec::new(), Vec::new());
+        for ((index, ids), plan) in batch.into_iter().zip(plans) {
+            is_telling &= plan.is_none_or(|plan| !self.must_catch_up(index, plan));
+            let mut drafts = plan.map_or(Vec::new(), |plan| self.make_drafts(index, plan));
             let (sequence, job) = &mut self.running[index];
             let needs_fallback = !drafts.is_empty() && !self.prefixes.can_rewind;
             let fallback =
                 needs_fallback.then(|| self.executor.save(*sequence, job.fed).inspect_err(|_| drafts.clear()));
-            let (first, position) = (tokens.len(), job.fed);
-            tokens.extend(job.feed(*sequence, [ids, known(&drafts)].concat()));
+            let (sequence, first, position) = (*sequence, tokens.len(), job.fed);
+            tokens.extend(job.feed(sequence, [ids, known(&drafts)].concat()));
             let (source, fallback) = (plan.map(|(source, _)| source), fallback.and_then(Result::ok));
-            flight.shares.push(Share {
-                sequence: *sequence,
-                tokens: first..tokens.len(),
-                position,
-                drafts,
-                source,
-                fallback,
-            });
-            flight.want = job.want();
+            shares.push(Share { sequence, tokens: first..tokens.len(), position, drafts, source, fallback });
         }
-        if tokens.is_empty() {
-            return false;
-        }
-        self.running.sort_by_key(|(sequence, _)| flight.shares.iter().any(|share| share.sequence == *sequence));
+        self.running.sort_by_key(|(sequence, _)| shares.iter().any(|share| share.sequence == *sequence));
         self.was_reading = false;
-        self.submit(tokens, flight);
-        true
+        self.submit(tokens, shares, want, is_telling.then_some(start))
     }
 
-    /// What a job that generates can feed now, and the drafts to add.
-    fn next_tokens(&self, sequence: usize, job: &Job) -> Option<(Vec<Id>, Option<DraftPlan>)> {
+    /// The jobs that can share the next window, each with the tokens that it must feed, and what they want.
+    fn next_batch(&self) -> (Vec<(usize, Vec<Id>)>, Want) {
+        let (mut batch, mut want, mut room) = (Vec::new(), None, MAX_WINDOW);
+        for (index, (sequence, job)) in self.running.iter().enumerate() {
+            let Some(ids) = self.next_tokens(*sequence, job).filter(|ids| ids.len() <= room) else { continue };
+            if *want.get_or_insert(job.want()) == job.want() {
+                room -= ids.len();
+                batch.push((index, ids));
+            }
+        }
+        (batch, want.unwrap_or(Want::Nothing))
+    }
+
+    /// What a job that generates can feed now.
+    fn next_tokens(&self, sequence: usize, job: &Job) -> Option<Vec<Id>> {
         if job.is_over() || job.is_reading() {
             return None;
         }
-        let sampling = self.flights.iter().filter(|flight| flight.want != Want::Nothing);
-        match sampling.flat_map(|flight| &flight.shares).find(|share| share.sequence == sequence) {
-            None => Some((known(&job.ids[job.fed..]), self.plan_drafts(job, job.ids.len() - job.fed))),
-            // Drafts follow a known token, so a job that expects to draft waits for its sample.
-            Some(share) => (job.can_run_ahead() && share.drafts.is_empty() && self.plan_drafts(job, 1).is_none())
-                .then(|| (vec![Id::Sampled(share.tokens.end - 1)], None)),
-        }
+        let mut sampling = self.flights.iter().filter(|flight| flight.want != Want::Nothing);
+        let Some((flight, share)) = sampling.find_map(|flight| Some((flight, flight.share(sequence)?))) else {
+            return Some(known(&job.ids[job.fed..]));
+        };
+        let has_drafts = flight.shares.iter().any(|share| !share.drafts.is_empty());
+        (job.can_run_ahead() && !has_drafts).then(|| vec![Id::Sampled(share.tokens.end - 1)])
     }
 
-    fn submit(&mut self, tokens: Vec<Token>, flight: Flight) {
-        let window = Window { tokens, want: flight.want, input: Vec::new() };
+    /// Whether it was taken. `start` is when work on it began, if its time is telling.
+    fn submit(&mut self, tokens: Vec<Token>, shares: Vec<Share>, want: Want, start: Option<Instant>) -> bool {
+        let window = Window { tokens, want, input: Vec::new() };
         let submitted = match self.executor.submit(window.clone()) {
             Err(Error::OutOfMemory(_)) if self.prefixes.remove(&mut *self.executor, |_| true) => {
                 self.executor.submit(window)
             }
             submitted => submitted,
         };
-        match submitted {
-            Ok(()) => self.flights.push_back(flight),
-            Err(error) => self.fail(flight, error),
+        let Err(error) = submitted else {
+            self.flights.push_back(Flight { shares, want, spent: start.map(|start| start.elapsed()) });
+            return true;
+        };
+        let shares = if let Error::OutOfMemory(_) = error { self.spare_all_but_the_longest(shares) } else { shares };
+        self.fail(shares, error);
+        false
+    }
+
+    /// Takes back the tokens of a window that did not fit, so that only the job that frees the most has to end.
+    fn spare_all_but_the_longest(&mut self, mut shares: Vec<Share>) -> Vec<Share> {
+        shares.sort_by_key(|share| share.position);
+        for Share { sequence, position, fallback, .. } in shares.drain(..shares.len() - 1) {
+            fallback.into_iter().for_each(|fallback| self.executor.forget(fallback));
+            self.running.iter_mut().filter(|(its, _)| *its == sequence).for_each(|(_, job)| job.fed = position);
         }
+        shares
     }
 
     /// Waits for the oldest window, if there is one.
     pub(super) fn land(&mut self) {
         let Some(flight) = self.flights.pop_front() else { return };
+        let start = Instant::now();
         let output = match self.executor.wait() {
             Ok(output) => output,
             Err(error) => {
                 // States were kept on the strength of this window.
                 self.prefixes.remove(&mut *self.executor, |_| true);
-                return self.fail(flight, error);
+                return self.fail(flight.shares, error);
             }
         };
         let size = flight.shares.last().map_or(0, |share| share.tokens.end);
-        let before = std::mem::replace(&mut self.landed, Instant::now());
-        if flight.is_telling {
-            self.costs.note(size, self.landed - before);
-        }
+        let replies = flight.shares.len();
         for share in flight.shares {
             self.deliver(share, flight.want, &output, size);
+        }
+        if let Some(spent) = flight.spent {
+            self.costs[replies - 1].note(size, spent + start.elapsed());
         }
     }
 
     fn deliver(&mut self, share: Share, want: Want, output: &Output, size: usize) {
         let Share { sequence, tokens, position, drafts, source, fallback } = share;
-        let is_alone = self.running.len() == 1;
         let Some((_, job)) = self.running.iter_mut().find(|(its, _)| *its == sequence) else { return };
+        job.note_experts(self.executor.expert_counts());
         let width = output.values.len() / size;
         let outcome = |index: usize| match want {
             Want::Samples => Outcome::Sample(output.samples[index]),
@@ -188,9 +215,11 @@ impl Scheduler<'_> {
             }
         }
         job.fed -= wrong;
-        if let Some(predictor) = self.predictor.as_mut().filter(|_| is_alone && !output.taps.is_empty()) {
-            let taps = output.taps.chunks(output.taps.len() / size).skip(tokens.start).take(tokens.len() - wrong);
-            (position..).zip(taps).for_each(|(position, tap)| predictor.note(position, tap));
+        if let Some(predictor) = self.predictor.as_mut().filter(|_| !output.taps.is_empty()) {
+            let skipped = size.saturating_sub(TAPPED_TOKENS);
+            let taps = output.taps.chunks(output.taps.len() / (size - skipped));
+            let taps = (position + skipped..).zip(taps.skip(tokens.start).take(tokens.len() - wrong));
+            taps.for_each(|(position, tap)| predictor.note(sequence, position, tap));
             if source == Some(Source::Block) && !job.is_over() {
                 let right = drafts.len() - wrong;
                 (0..drafts.len().min(right + 1)).for_each(|draft| predictor.record.note(draft < right));
@@ -207,9 +236,9 @@ impl Scheduler<'_> {
         self.executor.forget(fallback);
     }
 
-    fn fail(&mut self, flight: Flight, error: Error) {
+    fn fail(&mut self, shares: Vec<Share>, error: Error) {
         let error = self.note_failure(error);
-        for share in flight.shares {
+        for share in shares {
             share.fallback.into_iter().for_each(|fallback| self.executor.forget(fallback));
             let jobs = self.running.iter_mut().filter(|(sequence, _)| *sequence == share.sequence);
             jobs.for_each(|(_, job)| job.fail(duplicate(&error)));
@@ -227,6 +256,11 @@ fn duplicate(error: &Error) -> Error {
         Error::OutOfMemory(ref cause) => Error::OutOfMemory(cause.clone()),
         Error::Device(ref cause) => Error::Device(cause.clone()),
         Error::ContextOverflow { tokens, context } => Error::ContextOverflow { tokens, context },
+        Error::Io { ref path, ref source } => {
+            Error::Io { path: path.clone(), source: io::Error::new(source.kind(), source.to_string()) }
+        }
+        Error::Model { ref path, ref cause } => Error::model(path, cause),
+        Error::NotFinite(position) => Error::NotFinite(position),
         _ => Error::Input(error.to_string()),
     }
 }

@@ -41,13 +41,18 @@ struct Listed {
     hash: u64,
 }
 
+/// Tells most models apart without reading a weight.
+pub fn hash_keys(gguf: &Gguf) -> Xxh3 {
+    let mut hash = Xxh3::new();
+    let keys = gguf.keys().filter(|key| !key.starts_with("tokenizer."));
+    keys.for_each(|key| hash.update(format!("{key}={:?}", gguf.get(key)).as_bytes()));
+    hash
+}
+
 impl Origin {
     /// Reading all the weights would take minutes, and training or quantizing changes every part of a tensor.
     pub fn new(gguf: &Gguf, layout: &str) -> Self {
-        let mut hash = Xxh3::new();
-        let mut keys = Vec::from_iter(gguf.keys().filter(|key| !key.starts_with("tokenizer.")));
-        keys.sort_unstable();
-        keys.into_iter().for_each(|key| hash.update(format!("{key}={:?}", gguf.get(key)).as_bytes()));
+        let mut hash = hash_keys(gguf);
         for tensor in gguf.tensors() {
             let bytes = tensor.bytes();
             hash.update(format!("{} {:?} {}", tensor.name, tensor.shape, tensor.format.name()).as_bytes());

@@ -7,7 +7,7 @@ use std::path::Path;
 
 use super::Chat;
 use crate::{Error, Result};
-pub(super) use file::{Origin, State};
+pub(super) use file::{Origin, State, hash_keys};
 pub(super) use folder::Folder;
 
 impl Chat {

@@ -86,6 +86,50 @@ fn the_draft_block_draws_with_the_models_random_numbers() {
 }
 
 #[test]
+fn replies_that_share_a_window_each_draft_and_get_what_they_would_alone() {
+    for fixture in [Fixture::new("granitemoe"), Fixture::new("qwen35moe").with_draft_block()] {
+        let model = on_cpu(&fixture);
+        for drafting in [Drafting::Fixed(2), Drafting::Auto] {
+            let options = |seed| ReplyOptions { seed: Some(seed), reuse: false, ..hot(24, drafting) };
+            // The look-up finds the reply in the prompt, but for one token.
+            let prompt = |seed| {
+                let mut prompt = alone(&model, &[0; 24], &options(seed));
+                prompt[9] ^= 1;
+                prompt
+            };
+            let prompts = [1, 2].map(|seed| (prompt(seed), options(seed)));
+            let (mut chat, pause) = (model.chat(), model.pause());
+            let replies = prompts.each_ref().map(|(prompt, options)| chat.generate(prompt, options).unwrap());
+            drop(pause);
+            for ((found, counts), (prompt, options)) in replies.map(tokens).into_iter().zip(&prompts) {
+                assert_eq!(found, alone(&model, prompt, options));
+                assert!(drafting == Drafting::Auto || counts.accepted >= 10, "{counts:?}");
+            }
+        }
+    }
+}
+
+#[test]
+fn the_taps_of_a_chunk_are_those_of_its_last_tokens() {
+    use crate::executor::{Id, Sampling, TAPPED_TOKENS, Token, Want, Window};
+    let (file, options) = open(&granite(), None);
+    let [expected, found] = DEVICES.map(|device| {
+        let mut graph = crate::models::build(&file.gguf).unwrap().graph;
+        graph.tap = graph.hidden;
+        let mut executor = Device::open(&device, &options).unwrap().load(graph, None, &options, &mut |_| {}).unwrap();
+        let token = |(position, id)| Token { id: Id::Known(id), sequence: 0, position, sampling: Sampling::GREEDY };
+        let tokens = Vec::from_iter((0..).zip(ids(TAPPED_TOKENS + 3, 1)).map(token));
+        let windows = tokens.chunks(if device == DeviceChoice::Cpu { 1 } else { tokens.len() });
+        let run = |tokens: &[Token]| executor.run(Window { tokens: tokens.into(), want: Want::Nothing, input: vec![] });
+        Vec::from_iter(windows.map(run).flat_map(|output| output.unwrap().taps))
+    });
+    assert_eq!(found.len() / TAPPED_TOKENS, expected.len() / (TAPPED_TOKENS + 3));
+    // Rounding can change a token's experts, so most must agree, not all.
+    let close = found.iter().rev().zip(expected.iter().rev()).filter(|&(a, b)| (a - b).abs() <= 0.02 * b.abs());
+    assert!(close.count() > found.len() * 9 / 10);
+}
+
+#[test]
 fn a_draft_block_in_another_file_must_suit_the_model() {
     let folder = tempfile::tempdir().unwrap();
     let with = |block: Fixture| {

@@ -1,6 +1,7 @@
 mod disk;
 mod drafts;
 mod lent;
+mod memory;
 mod state;
 mod steering;
 

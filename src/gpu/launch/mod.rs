@@ -92,8 +92,7 @@ impl<'a> Planner<'a> {
     }
 
     pub fn finish(self, output: usize) -> Plan {
-        let tap = self.graph.tap.filter(|_| !self.is_chunk()).and_then(|tap| self.plain.get(&tap));
-        let tap = if let Some(&Resource::Scratch(tap)) = tap { Some(tap) } else { None };
+        let tap = self.tap();
         Plan { launches: self.launches, scratch: self.scratch, output, tap, pause: self.pause }
     }
 
@@ -134,6 +133,11 @@ impl<'a> Planner<'a> {
             Resource::Scratch(output) => Ok(output),
             _ => Err(unreadable(self.graph.output)),
         }
+    }
+
+    /// The scratch that holds the graph's tap.
+    fn tap(&self) -> Option<usize> {
+        if let Resource::Scratch(tap) = self.plain.get(&self.graph.tap?)? { Some(*tap) } else { None }
     }
 
     /// Room for `width` four-byte numbers per token.

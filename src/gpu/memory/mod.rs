@@ -17,7 +17,7 @@ pub use fixed::FixedBuffers;
 pub use readback::Readback;
 pub use room::{Pool, Room};
 pub use shared::SharedBuffer;
-pub use state::States;
+pub use state::{StateSize, States};
 
 use super::Gpu;
 use super::inputs::{Inputs, Results};

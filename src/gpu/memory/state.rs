@@ -1,6 +1,9 @@
 //! The KV cache's pages and each sequence's recurrent state, which grow with use.
 
 mod saved;
+mod size;
+
+pub use size::StateSize;
 
 use super::{PADDING, check_guard, poison};
 use crate::executor::{MAX_SEQUENCES, Token};
@@ -95,7 +98,7 @@ impl States {
                 self.users[page as usize] = 1;
                 return Ok(page);
             }
-            let pages = self.users.len() + GROWTH_PAGES.max(self.users.len() / 8);
+            let pages = grown(self.users.len());
             self.grow(gpu, Per::Page, pages)?;
             self.free.extend((self.users.len() as u32..pages as u32).rev());
             self.users.resize(pages, 0);
@@ -143,6 +146,10 @@ impl States {
         let mut buffers = self.buffers.iter().flat_map(|(_, buffer)| buffer);
         buffers.try_for_each(|buffer| check_guard(gpu, buffer, buffer.size() as usize - PADDING))
     }
+}
+
+fn grown(pages: usize) -> usize {
+    pages + GROWTH_PAGES.max(pages / 8)
 }
 
 fn order(state: &State) -> (usize, &'static str, usize) {

@@ -1,9 +1,9 @@
 //! What `/metrics` reports.
 
-use moebius::{Counts, Model};
+use moebius::{Counts, ExpertCounts, Model};
 use prometheus_client::encoding::text::encode;
-use prometheus_client::metrics::counter::Counter;
-use prometheus_client::metrics::gauge::Gauge;
+use prometheus_client::metrics::counter::{ConstCounter, Counter};
+use prometheus_client::metrics::gauge::ConstGauge;
 use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 use prometheus_client::registry::Registry;
 use sysinfo::{ProcessesToUpdate, System};
@@ -68,17 +68,31 @@ impl Metrics {
             ("cached_state_bytes", "State kept for later prompts", Some(activity.cached_bytes)),
             ("resident_bytes", "The process's memory in RAM", resident_bytes()),
             ("gpu_weight_bytes", "The model on the GPU", gpu.as_ref().map(|memory| memory.weights)),
+            ("gpu_expert_cache_bytes", "The cache of streamed experts", gpu.as_ref().map(|memory| memory.experts)),
+            ("gpu_budget_bytes", "The most that the model may take on the GPU", model.plan().map(|plan| plan.budget)),
             ("gpu_state_bytes", "KV caches and recurrent states on the GPU", gpu.as_ref().map(|memory| memory.state)),
             ("gpu_scratch_bytes", "Intermediate results on the GPU", gpu.as_ref().map(|memory| memory.scratch)),
         ];
         for (name, help, value) in gauges.into_iter().filter_map(|(name, help, value)| Some((name, help, value?))) {
-            let gauge = Gauge::<i64>::default();
-            gauge.set(value as i64);
-            registry.register(name, help, gauge);
+            registry.register(name, help, ConstGauge::new(value));
         }
+        model.expert_counts().into_iter().for_each(|counts| register_experts(&mut registry, counts));
         let mut text = String::new();
         encode(&mut text, &registry).expect("a string takes any text");
         text
+    }
+}
+
+fn register_experts(registry: &mut Registry, counts: ExpertCounts) {
+    let counters = [
+        ("expert_hits", "Experts that were wanted and in the cache", counts.hits as f64),
+        ("expert_misses", "Experts that had to be waited for", counts.misses as f64),
+        ("expert_read_bytes", "Experts read from the model's file", counts.bytes_read as f64),
+        ("expert_stall_seconds", "The wait for those reads", counts.stalled.as_secs_f64()),
+    ];
+    counters.into_iter().for_each(|(name, help, value)| registry.register(name, help, ConstCounter::new(value)));
+    if let Some(rate) = counts.hit_rate() {
+        registry.register("expert_hit_ratio", "The share of hits since the start", ConstGauge::new(rate));
     }
 }
 

@@ -59,13 +59,13 @@ pub struct Serve {
     /// Requests that may wait, beyond the eight that run
     #[arg(long, value_name = "N", default_value_t = 64)]
     queue: u16,
-    /// Free the state of earlier chats after this long without a request, such as 30s or 2h
+    /// Free the state of earlier chats, and the expert cache, after this long without a request, such as 30s or 2h
     #[arg(long, value_name = "TIME", default_value = "10m", value_parser = duration)]
     idle: Duration,
     /// The most tokens in a reply whose request names none [default: until the context is full]
     #[arg(short = 'n', long, value_name = "N", allow_negative_numbers = true)]
     max_tokens: Option<usize>,
-    /// The most tokens in a chat [default: what the model was trained for]
+    /// The most tokens in a chat [default: what the model was trained for, or all that fits]
     #[arg(long, value_name = "N", allow_negative_numbers = true)]
     context: Option<usize>,
     #[command(flatten)]
@@ -153,12 +153,12 @@ impl Serve {
 
     async fn forget_when_idle(&self, server: &Server) {
         loop {
-            server.was_used.notified().await;
             while tokio::time::timeout(self.idle, server.was_used.notified()).await.is_ok() {}
             // A reply that is under way starts the wait anew when it ends.
             if server.places.available_permits() == self.places() {
                 server.model.forget();
             }
+            server.was_used.notified().await;
         }
     }
 }

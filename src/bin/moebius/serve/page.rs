@@ -8,10 +8,11 @@ use axum::routing::get;
 const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; img-src data:; \
                       base-uri 'none'; form-action 'none'; frame-ancestors 'none'";
 
-const FILES: [(&str, &str, &str); 3] = [
+const FILES: [(&str, &str, &str); 4] = [
     ("/", "text/html; charset=utf-8", include_str!("page/index.html")),
     ("/chat.css", "text/css; charset=utf-8", include_str!("page/chat.css")),
     ("/chat.js", "text/javascript; charset=utf-8", include_str!("page/chat.js")),
+    ("/experts.js", "text/javascript; charset=utf-8", include_str!("page/experts.js")),
 ];
 
 pub fn routes<S: Clone + Send + Sync + 'static>() -> Router<S> {

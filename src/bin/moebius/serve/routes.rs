@@ -39,6 +39,7 @@ pub fn router(server: Arc<Server>, guard: Arc<Guard>) -> Router {
         .route("/v1/messages/count_tokens", api(messages::translate, Goal::Count))
         .route("/v1/models", get(models))
         .route("/v1/models/{*name}", get(async |State(server): Shared| json_response(&model(&server))))
+        .route("/experts", get(experts))
         .route("/metrics", get(metrics))
         .route_layer(from_fn_with_state(guard.clone(), guard::check_key))
         .route("/health", get(health))
@@ -142,6 +143,17 @@ async fn metrics(State(server): Shared) -> Response {
         Ok(text) => (kind, text).into_response(),
         Err(failure) => failure.response(Dialect::OpenAi),
     }
+}
+
+/// What the page draws. A layer's residency is a string of 0 and 1, a fifth of the size of a list.
+async fn experts(State(server): Shared) -> Response {
+    let describe = move || {
+        let map = server.model.expert_map()?;
+        let digits = |layer: &Vec<bool>| String::from_iter(layer.iter().map(|&is_in| if is_in { '1' } else { '0' }));
+        let (resident, counts) = (Vec::from_iter(map.resident.iter().map(digits)), server.model.expert_counts());
+        Ok(json!({"resident": resident, "routed": map.routed, "hit_rate": counts.and_then(|it| it.hit_rate())}))
+    };
+    blocking(describe).await.map_or_else(|failure| failure.response(Dialect::OpenAi), |map| json_response(&map))
 }
 
 fn unrouted(status: StatusCode, request: &Request) -> Response {

@@ -55,12 +55,13 @@ pub fn plan(graph: &Graph, target: Target, tiles: &Tiles, shape: Shape) -> Resul
         return Ok(planner.finish(output));
     }
 
+    let tap = planner.tap();
     planner.leave_last_token();
     let head = planner.launches.len();
     planner.lower(graph.head..graph.ops.len())?;
     let output = planner.output()?;
     planner.sample(output, graph.output.width);
-    let mut plan = planner.finish(output);
+    let mut plan = Plan { tap, ..planner.finish(output) };
     let narrowed: Vec<_> = plan.launches.drain(head..).collect();
     plan.launches.extend(narrowed.into_iter().map(|mut launch| {
         let work = launch.work;

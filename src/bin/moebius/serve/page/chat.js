@@ -1,3 +1,6 @@
+import { drawExperts } from "./experts.js";
+
+const MAP_INTERVAL_MS = 200;
 const element = (id) => document.getElementById(id);
 const [log, prompt, status] = ["log", "prompt", "status"].map(element);
 const messages = [];
@@ -56,6 +59,7 @@ async function send() {
   const question = { role: "user", content: prompt.value };
   if (running || !question.content.trim()) return;
   setRunning(new AbortController());
+  followExperts(running);
   prompt.value = "";
   status.value = "Reading…";
   addParagraph("user", question.content);
@@ -80,7 +84,19 @@ function setRunning(controller) {
   prompt.focus();
 }
 
+// A map that cannot be had leaves the chat as it is, which reports the same fault.
+const showExperts = () => request("experts").then(async (response) => drawExperts(await response.json()), () => {});
+
+// Each map makes the model wait for its queue, so one is asked for only during a reply, and only if it can be seen.
+async function followExperts(reply) {
+  do {
+    await new Promise((resolve) => setTimeout(resolve, MAP_INTERVAL_MS));
+    if (!document.hidden) await showExperts();
+  } while (running === reply);
+}
+
 async function showModel() {
+  showExperts();
   try {
     const [model] = (await (await request("v1/models")).json()).data;
     element("model").textContent = `${model.id} · ${model.context_length.toLocaleString("en")} tokens of context`;
