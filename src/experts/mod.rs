@@ -2,13 +2,23 @@
 //!
 //! Nothing here knows of a device; `gpu::streaming` holds the buffers and runs the windows.
 
+mod cache;
 mod layout;
+mod reader;
 mod report;
+mod source;
+#[cfg(test)]
+mod tests;
+mod usage;
 
 use std::path::PathBuf;
 
-pub use layout::Footprint;
+pub use cache::{ABSENT, Cache};
+pub use layout::{Division, Footprint, Layer, layers};
+pub use reader::{Medium, Read, Reader, Sink, Transfer, Urgency};
 pub use report::{ExpertCounts, ExpertMap};
+pub use source::Disturbance;
+pub use usage::Usage;
 
 /// How to stream a graph's experts.
 #[derive(Clone, Debug)]
@@ -23,11 +33,13 @@ pub struct Streaming {
     pub prefetch: bool,
     /// The file, of this model alone, that keeps how much each expert is used. It need not exist, nor its folder.
     pub profile: Option<PathBuf>,
+    /// For tests.
+    pub disturbance: Option<Disturbance>,
 }
 
 impl Streaming {
     /// Lossless, with prefetching, no cap and no profile.
     pub fn new(arena: u64) -> Self {
-        Self { arena, memory: None, bonus: None, prefetch: true, profile: None }
+        Self { arena, memory: None, bonus: None, prefetch: true, profile: None, disturbance: None }
     }
 }

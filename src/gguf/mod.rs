@@ -15,6 +15,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 pub(crate) use split::{ModelName, file_names, model_in};
+pub(crate) use tensor::Origin;
 pub use tensor::{Entry, Tensor};
 pub use value::{Array, FromValue, Value};
 #[cfg(feature = "download")]

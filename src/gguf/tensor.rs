@@ -3,8 +3,9 @@
 use std::fmt;
 use std::fs::{self, File};
 use std::ops::{Deref, Range};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::SystemTime;
 
 use memmap2::Mmap;
 
@@ -47,7 +48,12 @@ impl Tensor {
 
     /// The whole mapped file that holds the tensor, and where in it the tensor starts.
     pub(crate) fn mapping(&self) -> Option<(&[u8], usize)> {
-        matches!(*self.storage, Storage::Mapped(_)).then(|| (&self.storage[..], self.range.start))
+        matches!(*self.storage, Storage::Mapped(..)).then(|| (&self.storage[..], self.range.start))
+    }
+
+    /// The file that holds the tensor, and where in it the tensor starts.
+    pub(crate) fn origin(&self) -> Option<(&Origin, usize)> {
+        if let Storage::Mapped(_, origin) = &*self.storage { Some((origin, self.range.start)) } else { None }
     }
 
     /// Tells the system that this part of [`bytes`](Self::bytes) need not stay in memory. It can still be read.
@@ -102,27 +108,50 @@ impl Entry {
     }
 }
 
+/// A file as it was when it was mapped.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Origin {
+    pub path: PathBuf,
+    size: u64,
+    modified: Option<SystemTime>,
+}
+
+impl Origin {
+    /// Fails if the file has changed or is gone.
+    pub fn check(&self) -> Result<()> {
+        let now = fs::metadata(&self.path).map_err(Error::io(&self.path))?;
+        if (now.len(), now.modified().ok()) == (self.size, self.modified) { Ok(()) } else { Err(self.changed()) }
+    }
+
+    pub fn changed(&self) -> Error {
+        Error::model(&self.path, "the file changed while the model was using it; load it again")
+    }
+}
+
 /// Bytes that several tensors share.
 pub enum Storage {
-    Mapped(Mmap),
+    Mapped(Mmap, Origin),
     Owned(Vec<u8>),
 }
 
 impl Storage {
     pub fn map(path: &Path) -> Result<Self> {
         // Opening a pipe would wait for a writer.
-        if !fs::metadata(path).map_err(Error::io(path))?.is_file() {
+        let metadata = fs::metadata(path).map_err(Error::io(path))?;
+        if !metadata.is_file() {
             return Err(Error::model(path, "not a regular file"));
         }
         let file = File::open(path).map_err(Error::io(path))?;
+        let absolute = std::path::absolute(path).map_err(Error::io(path))?;
+        let origin = Origin { path: absolute, size: metadata.len(), modified: metadata.modified().ok() };
         // SAFETY: the mapping is only read. The file must not be changed in place while it is open, which no
         // system can enforce; this crate replaces files by renaming.
-        unsafe { Mmap::map(&file) }.map(Self::Mapped).map_err(Error::io(path))
+        unsafe { Mmap::map(&file) }.map(|map| Self::Mapped(map, origin)).map_err(Error::io(path))
     }
 
     #[cfg(unix)]
     pub fn release(&self, range: Range<usize>) {
-        if let Self::Mapped(map) = self
+        if let Self::Mapped(map, _) = self
             && !range.is_empty()
         {
             // SAFETY: the mapping is shared and read-only, so dropped pages come back from the file unchanged.
@@ -143,7 +172,7 @@ impl Storage {
             Access::Soon => memmap2::Advice::WillNeed,
             Access::Scattered => memmap2::Advice::Random,
         };
-        if let Self::Mapped(map) = self
+        if let Self::Mapped(map, _) = self
             && let Err(error) = map.advise_range(advice, range.start, range.len())
         {
             log::debug!("advice on mapped pages was not taken: {error}");
@@ -164,7 +193,7 @@ impl Deref for Storage {
 
     fn deref(&self) -> &[u8] {
         match self {
-            Self::Mapped(map) => map,
+            Self::Mapped(map, _) => map,
             Self::Owned(bytes) => bytes,
         }
     }

@@ -155,6 +155,7 @@ impl Gpu {
             // Byte offsets within a binding are u32.
             binding_limit: limits.max_storage_buffer_binding_size.min(limits.max_buffer_size).min(1 << 31) as usize,
             matrices,
+            streams: None,
         };
         // Metal names no driver, as that comes with the system.
         let driver = match format!("{} {}", info.driver, info.driver_info).trim() {
@@ -173,7 +174,7 @@ impl Gpu {
         };
         let (adapter, info) = (adapter.clone(), Arc::new(described));
         let mut gpu = Self { device, queue, adapter, target, zero_copy: false, info, fault };
-        gpu.zero_copy = gpu.shares_memory();
+        gpu.zero_copy = gpu.shares_memory() || gpu.has_open_memory();
         let probed = gpu.probe().map_err(|error| format!("failed its probe: {error}"))?;
         // Metal reports 4 for every GPU. Only Apple's are known to give all kernels the same size.
         if apple || probed < gpu.target.subgroup {
@@ -257,6 +258,17 @@ impl Gpu {
         let polled = self.device.poll(wgpu::PollType::Wait { submission_index: Some(submission), timeout: None });
         self.healthy()?;
         polled.map(drop).map_err(|error| Error::Device(error.to_string()))
+    }
+
+    /// Blocks until all that has been queued is done, which also frees the memory that waited for that.
+    pub(super) fn finish(&self) -> Result<()> {
+        self.wait(self.submit(self.encoder().finish())?)
+    }
+
+    /// Runs the callbacks of the submissions that are done.
+    pub(super) fn poll(&self) -> Result<()> {
+        self.device.poll(wgpu::PollType::Poll).map_err(|error| Error::Device(error.to_string()))?;
+        self.healthy()
     }
 
     fn healthy(&self) -> Result<()> {

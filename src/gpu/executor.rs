@@ -11,20 +11,22 @@ use super::inputs::{Inputs, NOT_FINITE, Results};
 use super::launch::prompt::MAX_CHUNK;
 use super::memory::{Buffers, Memory, Readback};
 use super::pace::Pace;
-use super::plan::{Extent, Plan};
+use super::plan::{Extent, Plan, Streams};
 use super::profile::Profiler;
 use super::program::{Kernels, Run, capacity};
+use super::streaming::Streamer;
+use super::submitter::{Submitter, VALUES_AT};
 use super::tiles::{Site, Tile, Tiles};
 use super::{Gpu, launch, tune};
 use crate::executor::{Executor, Id, MAX_SEQUENCES, MAX_WINDOW, Output, TAPPED_TOKENS, Timing, Want, Window};
-use crate::experts::Streaming;
+use crate::experts::{self, ExpertCounts, ExpertMap, Footprint, Streaming};
 use crate::graph::Graph;
-use crate::{Error, Progress, Result};
+use crate::{Error, Progress, Result, Stage};
 
-/// Where the graph's output starts in a readback buffer, after the results.
-const VALUES_AT: usize = size_of::<Results>().next_multiple_of(16);
 /// Up to this many tokens, windows can be quicker than a chunk.
 const FEW_TOKENS: usize = 2 * MAX_WINDOW;
+/// Every chunk reads the absent experts anew, so an op of a streamed one may take this many times as long.
+const STREAMED_PATIENCE: usize = 4;
 
 #[derive(Clone, Debug, Default)]
 pub struct Settings {
@@ -40,13 +42,17 @@ pub struct Settings {
 
 pub struct GpuExecutor {
     pub(super) gpu: Gpu,
-    graph: Arc<Graph>,
+    pub(super) graph: Arc<Graph>,
     inputs: Inputs,
     pub(super) buffers: Buffers,
-    kernels: Kernels,
+    pub(super) kernels: Kernels,
+    /// Away while it runs a window.
+    pub(super) streamer: Option<Streamer>,
     pace: Pace,
     guarded: bool,
     serial: u32,
+    /// The size of the latest window that was no chunk.
+    routed_tokens: usize,
     running: VecDeque<Running>,
     /// Outputs that were read before their turn, because a later window needed their samples.
     ready: VecDeque<Output>,
@@ -60,6 +66,8 @@ pub struct GpuExecutor {
 struct Running {
     submission: wgpu::SubmissionIndex,
     submitted: Instant,
+    /// Whether its time says more of the disk than of the device.
+    has_stalled: bool,
     readback: Readback,
     serial: u32,
     run: Run,
@@ -70,8 +78,26 @@ impl GpuExecutor {
     pub fn new(gpu: &Gpu, graph: Arc<Graph>, settings: &Settings, progress: &mut dyn FnMut(Progress)) -> Result<Self> {
         graph.check().map_err(Error::Input)?;
         let tiles = settings.cache.as_ref().map(|cache| tune::load(gpu, cache)).unwrap_or_default();
-        let plan = launch::plan(&graph, gpu.target, &tiles, 1)?;
-        Self::for_plan(gpu, graph, &plan, Kernels::new(settings.shaders.clone(), tiles), settings.guarded, progress)
+        let (mut gpu, layers) = (gpu.clone(), experts::layers(&graph));
+        let streaming = settings.streaming.as_ref().filter(|_| !layers.is_empty());
+        gpu.target.streams = streaming.map(|it| Streams { bonus: it.bonus, prefetch: it.prefetch });
+        let (plan, others) = (launch::plan(&graph, gpu.target, &tiles, 1)?, Footprint::of(&graph).others);
+        let streamer = streaming.map(|it| Streamer::new(&gpu, layers, it, others, settings.guarded)).transpose()?;
+
+        let (arena, mut weights) = (streamer.as_ref().map_or(Ok(0), |it| it.first_bytes(others))?, 0);
+        let kernels = Kernels::new(settings.shaders.clone(), tiles);
+        let mut executor = Self::for_plan(&gpu, graph, &plan, kernels, settings.guarded, &mut |uploaded| {
+            weights = uploaded.total;
+            progress(Progress { total: weights + arena, ..uploaded });
+        })?;
+        if let Some(mut streamer) = streamer {
+            let (others, total) = (executor.memory().total(), weights + arena);
+            let mut tell = |done| progress(Progress { stage: Stage::Load, done, total });
+            executor.buffers.experts.arena = Some(streamer.open(others, &mut |read| tell(weights + read))?);
+            executor.streamer = Some(streamer);
+            tell(total);
+        }
+        Ok(executor)
     }
 
     pub(super) fn for_plan(
@@ -84,14 +110,16 @@ impl GpuExecutor {
     ) -> Result<Self> {
         let inputs = Inputs::new(&graph, MAX_WINDOW);
         Ok(Self {
-            buffers: Buffers::new(gpu, plan, &inputs, guarded, progress)?,
+            buffers: Buffers::new(gpu, plan, &inputs, experts::layers(&graph), guarded, progress)?,
             gpu: gpu.clone(),
             graph,
             inputs,
             kernels,
+            streamer: None,
             pace: Pace::new(gpu.target),
             guarded,
             serial: 0,
+            routed_tokens: 0,
             running: VecDeque::new(),
             ready: VecDeque::new(),
             samples: Vec::new(),
@@ -101,8 +129,9 @@ impl GpuExecutor {
     }
 
     pub fn memory(&self) -> Memory {
-        let scratch = self.kernels.scratch_bytes() + self.buffers.inputs.size();
-        Memory { weights: self.buffers.fixed.bytes(), experts: 0, state: self.buffers.states.bytes(), scratch }
+        let (experts, trays) = self.streamer.as_ref().map_or((0, 0), |it| (it.bytes(), it.tray_bytes(false)));
+        let scratch = self.kernels.scratch_bytes() + self.buffers.inputs.size() + trays;
+        Memory { weights: self.buffers.fixed.bytes(), experts, state: self.buffers.states.bytes(), scratch }
     }
 
     /// To change tiles, or to swap in other kernels over the same weights.
@@ -142,7 +171,7 @@ impl GpuExecutor {
         profiler.finish(&self.gpu)
     }
 
-    fn start(&mut self, window: &Window, mut profiler: Option<&mut Profiler>) -> Result<()> {
+    fn start(&mut self, window: &Window, profiler: Option<&mut Profiler>) -> Result<()> {
         let gpu = &self.gpu.clone();
         let tokens = &window.tokens;
         if tokens.len() > MAX_CHUNK
@@ -150,14 +179,15 @@ impl GpuExecutor {
         {
             return Err(Error::Input(format!("a chunk holds at most {MAX_CHUNK} tokens, all of one sequence")));
         }
-        window.tokens.iter().try_for_each(|token| self.buffers.states.reserve(gpu, token))?;
         let depth = window.tokens.iter().map(|token| token.position + 1).max().unwrap_or(0);
         let run = Run { extent: Extent { tokens: window.tokens.len(), depth }, want: window.want };
-        let value_bytes = if run.want == Want::Values { 4 * run.extent.tokens * self.graph.output.width } else { 0 };
-        let (taps_at, tap_bytes) = (VALUES_AT + value_bytes, self.tap_bytes(run));
-        let mut readback = match self.spare_readbacks.pop() {
-            Some(spare) if spare.buffer.size() as usize >= taps_at + tap_bytes => spare,
-            _ => Readback::new(gpu, taps_at + tap_bytes)?,
+        let lasts = tokens.chunk_by(|a, b| a.sequence == b.sequence).filter_map(<[_]>::last);
+        self.make_room(self.buffers.states.growth(lasts.map(|last| (last.sequence, last.position + 1)), 0), Some(run))?;
+        window.tokens.iter().try_for_each(|token| self.buffers.states.reserve(gpu, token))?;
+        let size = self.output_bytes(run).iter().sum();
+        let readback = match self.spare_readbacks.pop() {
+            Some(spare) if spare.buffer.size() as usize >= size => spare,
+            _ => Readback::new(gpu, size)?,
         };
 
         let program = self.kernels.prepare(gpu, &self.graph, &self.buffers, run, self.guarded)?;
@@ -168,53 +198,34 @@ impl GpuExecutor {
         // What comes before the pause keeps the GPU busy while the host waits for ids.
         let (pause, end) = (program.plan.pause, program.plan.launches.len());
         let mut cuts = if run.is_chunk() { self.pace.cuts(&self.graph, &program.plan, run.extent) } else { Vec::new() };
-        cuts.extend(pause.into_iter().chain([0, end]));
-        cuts.sort_unstable();
-        cuts.dedup();
+        cuts.extend(pause);
         let (inputs, buffer) = self.inputs_for(run.extent.tokens);
         inputs.write_early(&gpu.queue, buffer, window, self.serial);
 
-        let (mut first, mut last) = (None, None);
-        for &[start, stop] in cuts.array_windows() {
-            let program = self.kernels.program(run.extent.tokens).expect("it was just prepared");
-            let mut encoder = gpu.encoder();
-            match &mut profiler {
-                Some(profiler) => profiler.record(gpu, &mut encoder, program, start..stop, run),
-                None => program.record(&mut encoder.begin_compute_pass(&Default::default()), start..stop, run),
-            }
-            if stop == end {
-                encoder.copy_buffer_to_buffer(&self.buffers.results, 0, &readback.buffer, 0, VALUES_AT as u64);
-                if value_bytes > 0 {
-                    let (at, size) = (VALUES_AT as u64, value_bytes as u64);
-                    encoder.copy_buffer_to_buffer(program.output(), 0, &readback.buffer, at, size);
-                }
-                if let Some(tap) = program.tap().filter(|_| tap_bytes > 0) {
-                    let skipped = run.extent.tokens.saturating_sub(TAPPED_TOKENS) * (tap_bytes / TAPPED_TOKENS);
-                    encoder.copy_buffer_to_buffer(
-                        tap,
-                        skipped as u64,
-                        &readback.buffer,
-                        taps_at as u64,
-                        tap_bytes as u64,
-                    );
-                }
-                readback.map_after(&encoder);
-            }
-            let commands = encoder.finish();
-            if pause == Some(start) {
-                self.write_late_feeds(window)?;
-            }
-            let submitted = Instant::now();
-            let first = *first.get_or_insert(submitted);
-            last = Some((gpu.submit(commands)?, if run.is_chunk() { first } else { submitted }));
-        }
-        let (submission, submitted) = last.expect("every plan ends with a stamp");
-        self.running.push_back(Running { submission, submitted, readback, serial: self.serial, run });
+        let mut streamer = self.streamer.take();
+        let stalled = |streamer: &Option<Streamer>| streamer.as_ref().map_or(Duration::ZERO, |it| it.counts().stalled);
+        let stalled_before = stalled(&streamer);
+        let mut submitter = Submitter { executor: self, window, run, profiler, cuts, readback, pause, submitted: None };
+        let queued = match &mut streamer {
+            Some(streamer) => streamer.run(&mut submitter),
+            None => submitter.queue(0..end),
+        };
+        let (Submitter { readback, submitted, .. }, stalled) = (submitter, stalled(&streamer) - stalled_before);
+        self.streamer = streamer;
+        queued?;
+        let (submission, [first, last]) = submitted.expect("every plan ends with a stamp");
+        let submitted = if run.is_chunk() || self.streamer.is_some() { first } else { last };
+        let has_stalled = 4 * stalled > submitted.elapsed();
+        self.routed_tokens = if run.is_chunk() { self.routed_tokens } else { run.extent.tokens };
+        self.running.push_back(Running { submission, submitted, has_stalled, readback, serial: self.serial, run });
         Ok(())
     }
 
-    fn tap_bytes(&self, run: Run) -> usize {
-        self.graph.tap.map_or(0, |tap| 4 * run.extent.tokens.min(TAPPED_TOKENS) * tap.width)
+    /// Of the results, the graph's output and its tap, which lie in a readback buffer in this order.
+    pub(super) fn output_bytes(&self, run: Run) -> [usize; 3] {
+        let values = if run.want == Want::Values { run.extent.tokens * self.graph.output.width } else { 0 };
+        let taps = self.graph.tap.map_or(0, |tap| run.extent.tokens.min(TAPPED_TOKENS) * tap.width);
+        [VALUES_AT, 4 * values, 4 * taps]
     }
 
     /// Of the prepared program for windows of `tokens`.
@@ -223,7 +234,7 @@ impl GpuExecutor {
         chunk.map_or((&self.inputs, &self.buffers.inputs), |chunk| (&chunk.inputs, &chunk.buffer))
     }
 
-    fn write_late_feeds(&mut self, window: &Window) -> Result<()> {
+    pub(super) fn write_late_feeds(&mut self, window: &Window) -> Result<()> {
         for token in &window.tokens {
             let id = match token.id {
                 Id::Known(id) => id,
@@ -247,12 +258,12 @@ impl GpuExecutor {
     }
 
     fn read(&mut self, running: Running) -> Result<Output> {
-        let Running { submission, mut readback, serial, run, submitted } = running;
+        let Running { submission, mut readback, serial, run, submitted, has_stalled } = running;
         let tokens_if = |want| if run.want == want { run.extent.tokens } else { 0 };
-        let value_bytes = 4 * tokens_if(Want::Values) * self.graph.output.width;
+        let [_, value_bytes, tap_bytes] = self.output_bytes(run);
         let (results, values, taps): (Results, _, _) = readback.read(&self.gpu, submission, |bytes| {
             let values = bytemuck::pod_collect_to_vec(&bytes[VALUES_AT..][..value_bytes]);
-            let taps = bytemuck::pod_collect_to_vec(&bytes[VALUES_AT + value_bytes..][..self.tap_bytes(run)]);
+            let taps = bytemuck::pod_collect_to_vec(&bytes[VALUES_AT + value_bytes..][..tap_bytes]);
             (bytemuck::pod_read_unaligned(&bytes[..size_of::<Results>()]), values, taps)
         })?;
         self.spare_readbacks.push(readback);
@@ -266,7 +277,9 @@ impl GpuExecutor {
         let mut sampled = tokens_if(Want::Samples);
         self.samples.clear();
         if run.is_chunk() {
-            self.pace.record(&self.graph, run.extent, submitted.elapsed());
+            if !has_stalled {
+                self.pace.record(&self.graph, run.extent, submitted.elapsed());
+            }
             self.samples.resize(sampled.saturating_sub(1), None);
             sampled = sampled.min(1);
         }
@@ -289,7 +302,11 @@ impl Executor for GpuExecutor {
         let mut tokens = waiting.min(MAX_CHUNK);
         while tokens > MAX_WINDOW {
             let run = Run { extent: Extent { tokens, depth: position + tokens }, want };
-            if self.pace.allows(&self.graph, run.extent) && self.kernels.can_afford(&self.gpu, &self.graph, run) {
+            let paced = Extent {
+                tokens: if self.streamer.is_some() { tokens / STREAMED_PATIENCE } else { tokens },
+                ..run.extent
+            };
+            if self.pace.allows(&self.graph, paced) && self.can_afford(run) {
                 break;
             }
             tokens = tokens.next_power_of_two() / 2;
@@ -312,6 +329,21 @@ impl Executor for GpuExecutor {
 
     fn profile(&mut self, window: Window) -> Result<Vec<Timing>> {
         Ok(self.profile_sites(&window)?.into_iter().map(|(timing, _)| timing).collect())
+    }
+
+    fn expert_counts(&self) -> Option<ExpertCounts> {
+        self.streamer.as_ref().map(Streamer::counts)
+    }
+
+    fn expert_map(&mut self) -> Result<ExpertMap> {
+        let has = |layer, expert| self.streamer.as_ref().is_none_or(|streamer| streamer.has(layer, expert));
+        let layers = self.buffers.experts.layers.iter().enumerate();
+        let resident = layers.map(|(layer, its)| (0..its.experts).map(|expert| has(layer, expert)).collect()).collect();
+        Ok(ExpertMap { resident, routed: self.buffers.experts.fetch_chosen(&self.gpu, self.routed_tokens)? })
+    }
+
+    fn limit_experts(&mut self, bytes: u64) -> Result<()> {
+        self.limit_arena(bytes)
     }
 
     fn time(&mut self, window: Window) -> Result<Duration> {

@@ -8,12 +8,11 @@ use bytemuck::{Pod, Zeroable};
 use rayon::prelude::*;
 
 use super::Gpu;
+use super::memory::ALIGNMENT;
 use crate::Result;
 use crate::executor::{self, Id, MAX_WINDOW, Window};
 use crate::graph::{Feed, Graph, Op, Source, Value};
 
-/// The strictest offset alignment of any back end.
-const ALIGNMENT: usize = 256;
 pub const HEADER: Range<usize> = 0..size_of::<Header>().next_multiple_of(16);
 
 /// `Token` in `wgsl/lib/window.wgsl`.

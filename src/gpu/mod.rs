@@ -4,6 +4,7 @@
 //! and binds it to `memory`, and the `executor` feeds it windows.
 
 mod bandwidth;
+mod cap;
 mod check;
 mod device;
 mod executor;
@@ -18,6 +19,8 @@ mod record;
 mod router;
 mod shader;
 mod snapshots;
+mod streaming;
+mod submitter;
 #[cfg(test)]
 mod tests;
 mod tiles;
@@ -26,7 +29,7 @@ mod tune;
 pub use check::{CheckReport, Finding, KernelSpeed, Outcome, check};
 pub use device::{AdapterInfo, Choice, Gpu};
 pub use executor::{GpuExecutor, Settings};
-pub use memory::{Memory, Pool, Room, SharedBuffer, StateSize, bypass_cache};
+pub use memory::{Memory, Pool, Room, StateSize};
 pub use program::Kernels;
 pub use router::Router;
 pub use tiles::{Site, Tile, Tiles};

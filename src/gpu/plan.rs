@@ -18,6 +18,15 @@ pub struct Target {
     pub subgroup: usize,
     pub binding_limit: usize,
     pub matrices: MatrixUnit,
+    /// Without it, all experts are resident.
+    pub streams: Option<Streams>,
+}
+
+/// What a plan must know of how experts are streamed.
+#[derive(Clone, Copy, Debug)]
+pub struct Streams {
+    pub bonus: Option<f32>,
+    pub prefetch: bool,
 }
 
 /// How a device multiplies fragments of matrices; see `wgsl/prompt/fragments.wgsl`.
@@ -54,6 +63,31 @@ pub struct Plan {
     pub tap: Option<usize>,
     /// The first launch that reads a feed which depends on token ids. The host may have to wait for those.
     pub pause: Option<usize>,
+    /// Per layer, in a window's plan that streams.
+    pub stops: Vec<Stop>,
+    /// Per layer, in a chunk's plan that streams.
+    pub sweeps: Vec<Sweep>,
+}
+
+/// The launches at which a window may have to wait for experts.
+#[derive(Clone, Copy, Debug)]
+pub struct Stop {
+    /// Follows the route. From here up to `admit`, launches only guess the next layer's choice.
+    pub guess: usize,
+    pub admit: usize,
+    /// The first that needs all of the layer's experts.
+    pub combine: usize,
+}
+
+/// Where a chunk needs a layer's experts.
+#[derive(Clone, Debug)]
+pub struct Sweep {
+    /// The launch after the route.
+    pub routed: usize,
+    /// The scratch that holds the route's result.
+    pub pairs: usize,
+    /// Each launch that selects spans for the product after it, with the parts of the experts that this reads.
+    pub products: Vec<(usize, Vec<usize>)>,
 }
 
 pub struct Launch {
@@ -117,6 +151,26 @@ pub enum Resource {
     Input(Range<usize>),
     Pages,
     Results,
+    Experts(ExpertResource),
+}
+
+/// Layers count the graph's MoE ops. Only `Routes` exists without streaming.
+#[derive(Clone, Copy, Debug)]
+pub enum ExpertResource {
+    /// A layer's groups.
+    Routes(usize),
+    /// The scores that a layer guesses for the next.
+    Guesses(usize),
+    /// A layer's row of the slot map.
+    Row(usize),
+    /// The slots of a chunk's current wave.
+    Wave,
+    /// `Halt` in `wgsl/streaming/admit.wgsl`.
+    Halt,
+    /// One of its first two words.
+    Halted { earlier: bool },
+    /// The pool that holds a part of a layer's experts.
+    Weights { layer: usize, part: usize },
 }
 
 /// Uploaded once.
@@ -146,6 +200,12 @@ pub enum Per {
 impl From<&Vector> for Resource {
     fn from(vector: &Vector) -> Self {
         Self::Fixed(Fixed::Constant(vector.clone()))
+    }
+}
+
+impl From<ExpertResource> for Resource {
+    fn from(resource: ExpertResource) -> Self {
+        Self::Experts(resource)
     }
 }
 

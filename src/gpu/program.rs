@@ -29,8 +29,8 @@ pub struct Kernels {
     tiles: Tiles,
     pub(super) pipelines: Pipelines,
     programs: HashMap<usize, Program>,
-    /// Whether the scratch of each shape of chunk is within bounds.
-    affordable: HashMap<Shape, bool>,
+    /// The scratch of each shape of program, if it is within bounds.
+    costs: HashMap<Shape, Option<u64>>,
 }
 
 pub struct Pipelines {
@@ -61,7 +61,7 @@ pub struct Program {
     pub plan: Plan,
     /// Per launch, made when it first runs.
     bound: Vec<Option<(Arc<Pipeline>, wgpu::BindGroup)>>,
-    /// Of the states that `bound` refers to.
+    /// Of the buffers that `bound` refers to.
     generation: u64,
     /// Per launch, what tells its pipeline from others.
     variants: Vec<String>,
@@ -96,7 +96,10 @@ impl Run {
     }
 
     fn shape(&self, graph: &Graph) -> Shape {
-        Shape::of(graph, self.extent, self.want == Want::Values)
+        match self.is_chunk() {
+            true => Shape::of(graph, self.extent, self.want == Want::Values),
+            false => Shape { capacity: capacity(self.extent.tokens), all_outputs: true },
+        }
     }
 }
 
@@ -108,7 +111,7 @@ impl Kernels {
             tiles,
             pipelines: Pipelines { library, by_variant: HashMap::new() },
             programs: HashMap::new(),
-            affordable: HashMap::new(),
+            costs: HashMap::new(),
         }
     }
 
@@ -123,37 +126,67 @@ impl Kernels {
     }
 
     pub(super) fn scratch_bytes(&self) -> u64 {
-        let buffers = self
-            .programs
-            .values()
-            .flat_map(|program| program.scratch.iter().chain(program.chunk.iter().map(|chunk| &chunk.buffer)));
-        buffers.map(wgpu::Buffer::size).sum()
+        self.programs.values().map(Program::scratch_bytes).sum()
     }
 
     pub(super) fn program(&self, tokens: usize) -> Option<&Program> {
         self.programs.get(&capacity(tokens))
     }
 
-    /// Whether the scratch for such a chunk is within bounds.
-    pub(super) fn can_afford(&mut self, gpu: &Gpu, graph: &Graph, run: Run) -> bool {
+    pub(super) fn program_mut(&mut self, tokens: usize) -> Option<&mut Program> {
+        self.programs.get_mut(&capacity(tokens))
+    }
+
+    /// The part of [`scratch_bytes`](Self::scratch_bytes) that serves chunks.
+    pub(super) fn chunk_bytes(&self) -> u64 {
+        self.programs.get(&CHUNKS).map_or(0, Program::scratch_bytes)
+    }
+
+    pub(super) fn drop_chunks(&mut self) {
+        self.programs.remove(&CHUNKS);
+    }
+
+    /// The bytes of a program for this run, unless its scratch is out of bounds.
+    pub(super) fn cost(&mut self, gpu: &Gpu, graph: &Graph, run: Run) -> Option<u64> {
         let shape = run.shape(graph);
-        *self.affordable.entry(shape).or_insert_with(|| {
-            prompt::plan(graph, gpu.target, &self.tiles, shape).is_ok_and(|plan| {
-                let (_, sizes) = plan.pack_scratch();
-                sizes.iter().sum::<usize>() <= CHUNK_SCRATCH
-                    && sizes.iter().all(|size| size + PADDING <= gpu.target.binding_limit)
-            })
+        *self.costs.entry(shape).or_insert_with(|| {
+            let plan = match run.is_chunk() {
+                true => prompt::plan(graph, gpu.target, &self.tiles, shape),
+                false => launch::plan(graph, gpu.target, &self.tiles, shape.capacity),
+            };
+            let (_, sizes) = plan.ok()?.pack_scratch();
+            let is_within = sizes.iter().sum::<usize>() <= CHUNK_SCRATCH
+                && sizes.iter().all(|size| size + PADDING <= gpu.target.binding_limit);
+            let sizes = sizes.iter().map(|size| (size + PADDING).next_multiple_of(16));
+            is_within.then(|| (sizes.sum::<usize>() + Inputs::new(graph, shape.capacity).size) as u64)
         })
+    }
+
+    /// What [`scratch_bytes`](Self::scratch_bytes) will be at most, once this run is prepared.
+    pub(super) fn scratch_bytes_for(&mut self, gpu: &Gpu, graph: &Graph, run: Run) -> u64 {
+        if self.can_take(graph, run) {
+            return self.scratch_bytes();
+        }
+        let replaced = self.program(run.extent.tokens).map_or(0, Program::scratch_bytes);
+        self.scratch_bytes() - replaced + self.cost(gpu, graph, run).unwrap_or(0)
+    }
+
+    /// Whether there is a program for this run.
+    fn can_take(&self, graph: &Graph, run: Run) -> bool {
+        let suits = |chunk: &Chunk| {
+            let (present, shape) = (chunk.shape, run.shape(graph));
+            present.capacity >= shape.capacity
+                && (run.want == Want::Nothing || present.all_outputs == shape.all_outputs)
+        };
+        self.program(run.extent.tokens).is_some_and(|program| program.chunk.as_ref().is_none_or(suits))
     }
 
     /// Makes sure that the program for chunks can take this one.
     fn prepare_chunk(&mut self, gpu: &Gpu, graph: &Graph, run: Run, guarded: bool) -> Result<()> {
-        let shape = run.shape(graph);
-        let present = self.programs.get(&CHUNKS).and_then(|program| program.chunk.as_ref()).map(|chunk| chunk.shape);
-        let has_head = |present: Shape| run.want == Want::Nothing || present.all_outputs == shape.all_outputs;
-        if present.is_some_and(|present| present.capacity >= shape.capacity && has_head(present)) {
+        if self.can_take(graph, run) {
             return Ok(());
         }
+        let shape = run.shape(graph);
         self.programs.remove(&CHUNKS);
         let inputs = Inputs::new(graph, shape.capacity);
         let chunk = Chunk { shape, buffer: inputs.buffer(gpu)?, inputs };
@@ -178,7 +211,7 @@ impl Kernels {
             self.install(gpu, launch::plan(graph, gpu.target, &self.tiles, capacity)?, capacity, guarded)?;
         }
         let program = self.programs.get_mut(&capacity).expect("it was just made");
-        if std::mem::replace(&mut program.generation, buffers.states.generation) != buffers.states.generation {
+        if std::mem::replace(&mut program.generation, buffers.generation()) != buffers.generation() {
             program.bound.fill(None);
         }
         let unbound =
@@ -192,12 +225,7 @@ impl Kernels {
         self.pipelines.compile(gpu, variants, guarded)?;
         for index in unbound {
             let pipeline = self.pipelines.by_variant[&program.variants[index]].clone();
-            let group = pipeline.bind(gpu, |name| {
-                match &program.plan.launches[index].bindings.iter().find(|(bound, _)| bound == name)?.1 {
-                    &Resource::Scratch(id) => Some(program.scratch[program.homes[id]].as_entire_buffer_binding()),
-                    other => buffers.find(other, program.chunk.as_ref().map_or(&buffers.inputs, |chunk| &chunk.buffer)),
-                }
-            })?;
+            let group = program.bind_to(gpu, &pipeline, buffers, index, |_| None)?;
             program.bound[index] = Some((pipeline, group));
         }
         Ok(program)
@@ -242,12 +270,53 @@ impl Program {
         }
     }
 
+    /// Another bind group for a launch that is bound, with what `replace` gives for its resources.
+    pub fn bind<'a>(
+        &'a self,
+        gpu: &Gpu,
+        buffers: &'a Buffers,
+        index: usize,
+        replace: impl Fn(&Resource) -> Option<wgpu::BufferBinding<'a>>,
+    ) -> Result<wgpu::BindGroup> {
+        self.bind_to(gpu, &self.bound[index].as_ref().expect("it is bound").0, buffers, index, replace)
+    }
+
+    fn bind_to<'a>(
+        &'a self,
+        gpu: &Gpu,
+        pipeline: &Pipeline,
+        buffers: &'a Buffers,
+        index: usize,
+        replace: impl Fn(&Resource) -> Option<wgpu::BufferBinding<'a>>,
+    ) -> Result<wgpu::BindGroup> {
+        let inputs = self.chunk.as_ref().map_or(&buffers.inputs, |chunk| &chunk.buffer);
+        pipeline.bind(gpu, |name| {
+            match &self.plan.launches[index].bindings.iter().find(|(bound, _)| bound == name)?.1 {
+                &Resource::Scratch(id) => Some(self.scratch(id).as_entire_buffer_binding()),
+                other => replace(other).or_else(|| buffers.find(other, inputs)),
+            }
+        })
+    }
+
+    /// Gives a launch that is bound another bind group, and returns the one that it had.
+    pub fn swap_group(&mut self, index: usize, group: wgpu::BindGroup) -> wgpu::BindGroup {
+        std::mem::replace(&mut self.bound[index].as_mut().expect("it is bound").1, group)
+    }
+
+    fn scratch_bytes(&self) -> u64 {
+        self.scratch.iter().chain(self.chunk.iter().map(|chunk| &chunk.buffer)).map(wgpu::Buffer::size).sum()
+    }
+
+    pub fn scratch(&self, id: usize) -> &wgpu::Buffer {
+        &self.scratch[self.homes[id]]
+    }
+
     pub fn output(&self) -> &wgpu::Buffer {
-        &self.scratch[self.homes[self.plan.output]]
+        self.scratch(self.plan.output)
     }
 
     pub fn tap(&self) -> Option<&wgpu::Buffer> {
-        self.plan.tap.map(|tap| &self.scratch[self.homes[tap]])
+        self.plan.tap.map(|tap| self.scratch(tap))
     }
 
     pub fn read_scratch(&self, gpu: &Gpu) -> Result<Vec<Vec<u8>>> {

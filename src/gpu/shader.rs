@@ -61,6 +61,8 @@ impl Library {
     pub fn assemble(&self, kernel: &str, parameters: &serde_json::Value) -> Result<Shader> {
         let failed = |cause: String| Error::Device(format!("kernel {kernel}: {cause}"));
         let rendered = self.0.get_template(kernel).and_then(|template| template.render(Serde(parameters)));
+        let rendered =
+            rendered.and_then(|source| if parameters["halts"] == true { self.halting(&source) } else { Ok(source) });
         let source = rendered.map_err(|error| failed(format!("{error:#}")))?;
         let mut module =
             naga::front::wgsl::parse_str(&source).map_err(|error| failed(error.emit_to_string(&source)))?;
@@ -76,6 +78,13 @@ impl Library {
             }
         }
         Ok(Shader { module, bindings })
+    }
+
+    /// A kernel's source, made to do nothing while a window waits for experts.
+    fn halting(&self, source: &str) -> Result<String, minijinja::Error> {
+        let main = source.rfind("fn main(").unwrap_or(0);
+        let (head, body) = source.split_at(source[main..].find('{').map_or(0, |brace| main + brace + 1));
+        self.0.get_template("streaming/halt.wgsl")?.render(minijinja::context! { head, body })
     }
 
     /// With `checked`, the kernel keeps wgpu's bounds and loop checks.

@@ -54,11 +54,16 @@ pub struct Fixture {
     name: String,
     architecture: &'static str,
     block: String,
+    experts: usize,
     rng: Rng,
 }
 
 impl Fixture {
     pub fn new(name: &str) -> Self {
+        Self::with_experts(name, EXPERTS)
+    }
+
+    pub fn with_experts(name: &str, experts: usize) -> Self {
         assert!(NAMES.contains(&name), "no fixture is named {name}");
         let architecture = NAMES.into_iter().find(|&first| name.starts_with(first)).unwrap();
         let seed = NAMES.iter().position(|&plain| plain == name.trim_end_matches("-merged")).unwrap();
@@ -68,6 +73,7 @@ impl Fixture {
             name: name.into(),
             architecture,
             block: String::new(),
+            experts,
             rng: Rng::with_seed(seed as u64),
         };
         fixture.model();
@@ -292,15 +298,15 @@ impl Fixture {
 
     fn experts(&mut self) {
         let hidden = if self.name == "granitemoe" { 256 } else { 96 };
-        self.size("expert_count", EXPERTS);
+        let experts = self.size("expert_count", self.experts);
         self.size("expert_used_count", 3);
-        self.matrix("ffn_gate_inp", &[WIDTH, EXPERTS]);
-        self.mergeable("ffn_gate_up_exps", [("ffn_gate_exps", hidden), ("ffn_up_exps", hidden)], WIDTH, EXPERTS);
-        self.matrix("ffn_down_exps", &[hidden, WIDTH, EXPERTS]);
+        self.matrix("ffn_gate_inp", &[WIDTH, experts]);
+        self.mergeable("ffn_gate_up_exps", [("ffn_gate_exps", hidden), ("ffn_up_exps", hidden)], WIDTH, experts);
+        self.matrix("ffn_down_exps", &[hidden, WIDTH, experts]);
         if self.is("gpt-oss") {
-            self.numbers("ffn_gate_inp.bias", &[EXPERTS], 0.0, 1.0);
+            self.numbers("ffn_gate_inp.bias", &[experts], 0.0, 1.0);
             for (part, rows) in [("gate", hidden), ("up", hidden), ("down", WIDTH)] {
-                self.numbers(&format!("ffn_{part}_exps.bias"), &[rows, EXPERTS], 0.0, 0.5);
+                self.numbers(&format!("ffn_{part}_exps.bias"), &[rows, experts], 0.0, 0.5);
             }
         }
         if self.is_hybrid() || self.name == "granitemoe-shared" {

@@ -43,12 +43,12 @@ pub fn samples(gpu: &Gpu, settings: &Settings, vocabulary: usize, rounds: u64, c
 
 /// Each submission must see what the host wrote in place before it, if the device has such buffers.
 pub fn shared_buffer(gpu: &Gpu) -> Verdict {
-    let mut expected = [0; 64];
-    let Some(shared) = SharedBuffer::new(gpu, "check", expected.len())? else { return Ok(()) };
+    let Some(shared) = SharedBuffer::new(gpu, "check", 64)? else { return Ok(()) };
+    let mut expected: Vec<u8> = Readback::fetch(gpu, gpu.encoder(), &shared.buffer)?;
     for at in [3, 59] {
-        expected[at] = 7;
+        expected[at] ^= 7;
         // SAFETY: it lies in the buffer, which no submission is using.
-        unsafe { shared.pointer().add(at).write(7) };
+        unsafe { shared.pointer().add(at).write(expected[at]) };
         if Readback::fetch::<u8>(gpu, gpu.encoder(), &shared.buffer)? != expected {
             return Err(Failure::Mismatch("the GPU does not see what the host wrote".into()));
         }

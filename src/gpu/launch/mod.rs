@@ -10,6 +10,7 @@ mod project;
 pub mod prompt;
 mod route;
 mod sample;
+mod streaming;
 mod tensors;
 mod values;
 
@@ -21,8 +22,8 @@ use serde_json::Value as Json;
 pub use route::{GROUP_WORDS, Residency, Routing};
 
 use super::inputs::{HEADER, Inputs, is_late};
-use super::plan::{Bindings, Extent, Launch, Per, Phase, Plan, Resource, State, Target, Work};
-use super::tiles::{Site, Tile, Tiles};
+use super::plan::{Bindings, Extent, Launch, Per, Phase, Plan, Resource, State, Stop, Sweep, Target, Work};
+use super::tiles::{Site, Stage, Tile, Tiles};
 use crate::executor::MAX_WINDOW;
 use crate::graph::{Graph, Op, Value};
 use crate::{Error, Result};
@@ -61,6 +62,8 @@ pub struct Planner<'a> {
     /// The same in a chunk.
     packed: HashMap<Value, Packed>,
     multiplied: HashSet<Value>,
+    stops: Vec<Stop>,
+    sweeps: Vec<Sweep>,
 }
 
 pub fn plan(graph: &Graph, target: Target, tiles: &Tiles, capacity: usize) -> Result<Plan> {
@@ -68,6 +71,9 @@ pub fn plan(graph: &Graph, target: Target, tiles: &Tiles, capacity: usize) -> Re
     planner.lower(0..graph.ops.len())?;
     let output = planner.output()?;
     planner.sample(output, graph.output.width);
+    if target.streams.is_some() {
+        planner.add_halts();
+    }
     Ok(planner.finish(output))
 }
 
@@ -88,12 +94,15 @@ impl<'a> Planner<'a> {
             operands: HashMap::new(),
             packed: HashMap::new(),
             multiplied: values::multiplied(graph),
+            stops: Vec::new(),
+            sweeps: Vec::new(),
         }
     }
 
     pub fn finish(self, output: usize) -> Plan {
         let tap = self.tap();
-        Plan { launches: self.launches, scratch: self.scratch, output, tap, pause: self.pause }
+        let Self { launches, scratch, pause, stops, sweeps, .. } = self;
+        Plan { launches, scratch, output, tap, pause, stops, sweeps }
     }
 
     fn lower(&mut self, ops: Range<usize>) -> Result<()> {
@@ -118,6 +127,9 @@ impl<'a> Planner<'a> {
                 Op::Moe(op) if chunk => self.chunk_moe(op)?,
                 Op::Moe(op) => self.moe(op)?,
                 Op::NgramMix(op) => self.ngram_mix(op)?,
+            }
+            if let (Op::Moe(op), Some(_)) = (&graph.ops[index], self.target.streams) {
+                self.stream(op)?;
             }
         }
         Ok(())
@@ -155,7 +167,9 @@ impl<'a> Planner<'a> {
     }
 
     fn tile(&self, site: &Site) -> Tile {
-        self.tiles.get(self.target.class, site, self.capacity)
+        let tile = self.tiles.get(self.target.class, site, self.capacity);
+        // Streaming comes between the route and the products.
+        Tile { fused: tile.fused && (self.target.streams.is_none() || site.stage != Stage::GateUp), ..tile }
     }
 
     /// Every kernel may use `subgroup`, and the buffers `window`, `pages` and `results`. In a chunk, `chunk` is defined.

@@ -1,12 +1,13 @@
 use serde_json::{Value as Json, json};
 
 use super::{Planner, bindings};
-use crate::gpu::plan::{Bindings, Resource, Work};
+use crate::gpu::plan::{Bindings, ExpertResource, Resource, Work};
 use crate::gpu::tiles::Site;
 
 /// Four-byte words in `Group` of `wgsl/moe/group.wgsl`.
 pub const GROUP_WORDS: usize = 6;
 
+#[derive(Clone)]
 pub struct Routing {
     pub scores: Resource,
     pub experts: usize,
@@ -15,6 +16,7 @@ pub struct Routing {
     pub residency: Option<Residency>,
 }
 
+#[derive(Clone)]
 pub struct Residency {
     /// Per expert, its slot or `u32::MAX`.
     pub slots: Resource,
@@ -39,12 +41,17 @@ impl Routing {
 
 impl Planner<'_> {
     pub(super) fn groups(&mut self, top_k: usize) -> Resource {
-        self.scratch(top_k * GROUP_WORDS)
+        // A layer's stay where the host can find them.
+        self.layer().map_or_else(|| self.scratch(top_k * GROUP_WORDS), |layer| ExpertResource::Routes(layer).into())
     }
 
     /// Routes in a dispatch of its own, and returns the groups, of at most `group_size` pairs each.
     pub fn route(&mut self, routing: &Routing, group_size: usize, site: Option<Site>) -> Resource {
         let groups = self.groups(routing.top_k);
+        let bonus = self.target.streams.and_then(|streams| streams.bonus);
+        let aware = self.layer().filter(|_| bonus.is_some());
+        let residency = aware.map(|layer| Residency { slots: ExpertResource::Row(layer).into(), bonus });
+        let routing = Routing { residency: residency.or(routing.residency.clone()), ..routing.clone() };
         let (mut parameters, mut bindings) = routing.describe(self.capacity);
         parameters["group_size"] = group_size.into();
         bindings.push(("groups".into(), groups.clone()));

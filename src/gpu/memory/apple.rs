@@ -1,8 +1,6 @@
 //! What only Apple's systems have. Each caller has a plain path for when this gives nothing.
 
 use std::ffi::c_void;
-use std::fs::File;
-use std::os::fd::AsRawFd;
 use std::ptr::NonNull;
 
 use block2::RcBlock;
@@ -46,14 +44,4 @@ pub fn working_set(gpu: &Gpu) -> Option<(u64, u64)> {
     // SAFETY: the device is only asked.
     let device = unsafe { gpu.device.as_hal::<Metal>() }?;
     Some((device.raw_device().recommendedMaxWorkingSetSize(), device.raw_device().currentAllocatedSize() as u64))
-}
-
-/// Keeps reads of `file` out of the page cache, and to the bytes asked for.
-pub fn bypass_cache(file: &File) {
-    for (command, value) in [(libc::F_NOCACHE, 1), (libc::F_RDAHEAD, 0)] {
-        // SAFETY: the descriptor is open, and both commands take an int.
-        if unsafe { libc::fcntl(file.as_raw_fd(), command, value) } == -1 {
-            log::debug!("reads stay cached: {}", std::io::Error::last_os_error());
-        }
-    }
 }

@@ -3,6 +3,7 @@
 #[cfg(target_vendor = "apple")]
 mod apple;
 pub mod codebook;
+mod experts;
 mod fixed;
 mod mapped;
 mod readback;
@@ -11,8 +12,7 @@ mod shared;
 mod state;
 mod upload;
 
-#[cfg(target_vendor = "apple")]
-pub use apple::bypass_cache;
+pub use experts::{Arena, ExpertBuffers, Store};
 pub use fixed::FixedBuffers;
 pub use readback::Readback;
 pub use room::{Pool, Room};
@@ -22,10 +22,13 @@ pub use state::{StateSize, States};
 use super::Gpu;
 use super::inputs::{Inputs, Results};
 use super::plan::{Plan, Resource};
+use crate::experts::Layer;
 use crate::{Progress, Result};
 
 /// Bytes after every buffer's contents. Decoders read a word past a tensor, and guarded runs poison all of them.
 pub const PADDING: usize = 256;
+/// The strictest offset alignment of any back end.
+pub const ALIGNMENT: usize = 256;
 /// NaN as f32 and as f16.
 pub const POISON: u8 = 0xff;
 
@@ -42,9 +45,17 @@ pub struct Memory {
     pub scratch: u64,
 }
 
+impl Memory {
+    /// All of it.
+    pub fn total(&self) -> u64 {
+        self.weights + self.experts + self.state + self.scratch
+    }
+}
+
 pub struct Buffers {
     pub fixed: FixedBuffers,
     pub states: States,
+    pub experts: ExpertBuffers,
     pub inputs: wgpu::Buffer,
     pub results: wgpu::Buffer,
 }
@@ -54,21 +65,29 @@ impl Buffers {
         gpu: &Gpu,
         plan: &Plan,
         inputs: &Inputs,
+        layers: Vec<Layer>,
         guarded: bool,
         progress: &mut dyn FnMut(Progress),
     ) -> Result<Self> {
         Ok(Self {
             fixed: FixedBuffers::upload(gpu, plan, guarded, progress)?,
             states: States::new(gpu, plan, guarded)?,
+            experts: ExpertBuffers::new(gpu, layers)?,
             inputs: inputs.buffer(gpu)?,
             results: gpu.storage("results", size_of::<Results>())?,
         })
+    }
+
+    /// Changes when buffers are replaced, which outdates bind groups.
+    pub fn generation(&self) -> u64 {
+        self.states.generation + self.experts.arena.as_ref().map_or(0, |arena| arena.generation)
     }
 
     /// Scratch belongs to programs, and a chunk's has its own `inputs`.
     pub fn find<'a>(&'a self, resource: &Resource, inputs: &'a wgpu::Buffer) -> Option<wgpu::BufferBinding<'a>> {
         let buffer = match resource {
             Resource::Fixed(fixed) => return self.fixed.find(fixed),
+            Resource::Experts(resource) => return self.experts.find(*resource),
             Resource::State(state) => self.states.find(state)?,
             Resource::Pages => &self.states.page_table,
             Resource::Results => &self.results,
@@ -81,10 +100,6 @@ impl Buffers {
         Some(buffer.as_entire_buffer_binding())
     }
 }
-
-/// Only Apple's systems can do so for reads of any size and alignment.
-#[cfg(not(target_vendor = "apple"))]
-pub fn bypass_cache(_: &std::fs::File) {}
 
 /// Poisons a buffer from `start` on, before the next submission.
 pub fn poison(gpu: &Gpu, buffer: &wgpu::Buffer, start: usize) {

@@ -11,12 +11,14 @@ use crate::{Error, Result};
 pub struct Readback {
     pub buffer: wgpu::Buffer,
     mapped: Option<mpsc::Receiver<Result<(), wgpu::BufferAsyncError>>>,
+    /// What `mapped` gave, if it was looked at early.
+    received: Option<Result<(), wgpu::BufferAsyncError>>,
 }
 
 impl Readback {
     pub fn new(gpu: &Gpu, size: usize) -> Result<Self> {
         let usage = wgpu::BufferUsages::MAP_READ | wgpu::BufferUsages::COPY_DST;
-        Ok(Self { buffer: gpu.buffer("readback", size, usage)?, mapped: None })
+        Ok(Self { buffer: gpu.buffer("readback", size, usage)?, mapped: None, received: None })
     }
 
     /// Submits `encoder`, and returns `source` as that leaves it.
@@ -34,6 +36,13 @@ impl Readback {
         self.mapped = Some(receiver);
     }
 
+    /// Whether [`read`](Self::read) would not have to wait.
+    pub fn is_ready(&mut self, gpu: &Gpu) -> bool {
+        let has_failed = self.received.is_none() && gpu.poll().is_err();
+        self.received = self.received.take().or_else(|| self.mapped.as_ref()?.try_recv().ok());
+        has_failed || self.received.is_some()
+    }
+
     /// Waits for that submission. Afterwards the buffer can be used again.
     pub fn read<T>(
         &mut self,
@@ -42,9 +51,11 @@ impl Readback {
         parse: impl FnOnce(&[u8]) -> T,
     ) -> Result<T> {
         let failed = |cause: &dyn std::fmt::Display| Error::Device(format!("a result could not be read: {cause}"));
-        gpu.wait(submission)?;
+        if self.received.is_none() {
+            gpu.wait(submission)?;
+        }
         // Another thread that polls the device may be the one to run the callback.
-        let mapped = self.mapped.take().and_then(|receiver| receiver.recv().ok());
+        let mapped = self.mapped.take().and_then(|receiver| self.received.take().or_else(|| receiver.recv().ok()));
         mapped.ok_or_else(|| failed(&"it was never mapped"))?.map_err(|error| failed(&error))?;
         let parsed = parse(&self.buffer.get_mapped_range(..).map_err(|error| failed(&error))?);
         self.buffer.unmap();

@@ -66,6 +66,30 @@ impl States {
         self.buffers.iter().flat_map(|(_, buffer)| buffer).map(wgpu::Buffer::size).sum::<u64>() + self.shelf.bytes()
     }
 
+    /// The bytes that would be allocated for these sequences, each with its length, and `more` pages.
+    pub fn growth(&self, lengths: impl Iterator<Item = (usize, usize)>, more: usize) -> u64 {
+        let (mut sequences, mut needed) = (self.sequences, self.users.len() - self.free.len() + more);
+        for (sequence, length) in lengths {
+            sequences = sequences.max(sequence + 1);
+            needed += length.min(MAX_POSITIONS).div_ceil(PAGE).saturating_sub(self.owned[sequence].len());
+        }
+        let mut pages = self.users.len();
+        while pages < needed {
+            pages = grown(pages);
+        }
+        // Buffers that do not exist yet have their padding to come.
+        let padding = self.buffers.iter().filter(|(_, buffer)| buffer.is_none()).count() * (PADDING + 16);
+        (pages - self.users.len()) as u64 * self.size(Per::Page)
+            + (sequences - self.sequences) as u64 * self.size(Per::Sequence)
+            + padding as u64
+    }
+
+    /// At most what this many more tokens of any one sequence would allocate.
+    pub fn growth_for_any(&self, tokens: usize) -> u64 {
+        let next = self.sequences.min(MAX_SEQUENCES - 1);
+        self.growth([(next, 0)].into_iter(), tokens.div_ceil(PAGE))
+    }
+
     /// Makes room for a token.
     pub fn reserve(&mut self, gpu: &Gpu, token: &Token) -> Result<()> {
         if token.position >= MAX_POSITIONS {

@@ -11,6 +11,7 @@ mod prompt;
 mod restricted;
 mod route;
 mod sample;
+mod streaming;
 mod translation;
 mod tuning;
 

@@ -10,12 +10,13 @@ use super::*;
 use crate::executor::MAX_WINDOW;
 use crate::gpu::inputs;
 use crate::gpu::launch::{self, prompt::Shape};
-use crate::gpu::plan::{MatrixUnit, Target};
+use crate::gpu::plan::{MatrixUnit, Streams, Target};
 use crate::gpu::shader::{Library, Shader, validate};
 use crate::gpu::tiles::Class;
 use crate::models::fixtures;
 
-const APPLE: Target = Target { class: Class::Apple, subgroup: 32, binding_limit: 1 << 31, matrices: MatrixUnit::METAL };
+const APPLE: Target =
+    Target { class: Class::Apple, subgroup: 32, binding_limit: 1 << 31, matrices: MatrixUnit::METAL, streams: None };
 
 fn translate(name: &str, Shader { module, bindings }: &Shader) -> String {
     let is_cooperative =
@@ -95,6 +96,13 @@ fn every_model_translates() {
             .flat_map(|target| [1, 8, 64].map(|capacity| (graph.clone(), target, Tiles::default(), capacity)))
             .collect::<Vec<_>>()
     }));
+}
+
+#[test]
+fn streaming_translates() {
+    let target = Target { streams: Some(Streams { bonus: Some(0.85), prefetch: true }), ..APPLE };
+    let graph = super::models::graph("qwen4exp");
+    translate_all([1, 8, 64].map(|capacity| (graph.clone(), target, Tiles::default(), capacity)).into_iter());
 }
 
 #[test]

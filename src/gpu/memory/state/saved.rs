@@ -76,6 +76,11 @@ impl States {
         Ok(())
     }
 
+    /// The bytes that saving a state would allocate.
+    pub fn growth_to_save(&self) -> u64 {
+        if self.shelf.spare.is_some() { 0 } else { self.size(Per::Sequence) }
+    }
+
     pub fn forget(&mut self, snapshot: Snapshot) {
         if let Some(Saved { pages, copy }) = self.shelf.saved.remove(&snapshot.0) {
             self.drop_pages(pages);
@@ -100,7 +105,7 @@ impl States {
         (self.shelf.spare, self.sequences) = (None, 0);
         self.generation += 1;
         // wgpu frees memory when it is polled. A failure shows at the next window.
-        _ = gpu.submit(gpu.encoder().finish()).and_then(|submission| gpu.wait(submission));
+        _ = gpu.finish();
     }
 
     pub fn layout(&self) -> String {
@@ -142,7 +147,7 @@ impl States {
                 gpu.queue.write_buffer(buffer, u64::from(page) * size, &source[packed as usize..][..size as usize]);
             }
             // Waiting frees the staging memory.
-            gpu.wait(gpu.submit(gpu.encoder().finish())?)
+            gpu.finish()
         });
         match written {
             Ok(()) => Ok(self.shelf.add(saved)),
@@ -172,7 +177,7 @@ impl States {
     }
 
     /// The bytes of one page or sequence.
-    fn size(&self, per: Per) -> u64 {
+    pub(super) fn size(&self, per: Per) -> u64 {
         self.buffers.iter().filter(|(state, _)| state.per == per).map(|(state, _)| state.bytes as u64).sum()
     }
 

@@ -1,0 +1,148 @@
+//! Runs windows and chunks on an arena that holds only some of the experts.
+
+mod reads;
+mod size;
+mod sweep;
+mod window;
+
+use std::time::{Duration, Instant};
+
+use super::Gpu;
+use super::memory::{Arena, ExpertBuffers, PADDING, Readback};
+use super::submitter::Submitter;
+use crate::experts::{Cache, Division, ExpertCounts, Layer, Medium, Reader, Streaming};
+use crate::{Error, Result};
+use reads::Pending;
+use sweep::Trays;
+
+/// How often the usage profile is saved while a model runs.
+const SAVE_INTERVAL: Duration = Duration::from_secs(60);
+
+pub struct Streamer {
+    gpu: Gpu,
+    settings: Streaming,
+    guarded: bool,
+    layers: Vec<Layer>,
+    cache: Cache,
+    reader: Reader,
+    /// Reads into the arena that the cache has not been told the end of.
+    pending: Vec<Pending>,
+    /// `[layer][expert]`: the slot map as the latest submission sees it.
+    published: Vec<Vec<u32>>,
+    trays: Trays,
+    spare_reports: Vec<Readback>,
+    /// The recent share of layers that needed a read.
+    trouble: f32,
+    /// What the arena was last asked to keep within.
+    limit: u64,
+    /// Without `bytes_read`, which the reader counts.
+    counts: ExpertCounts,
+    bytes_warmed: u64,
+    /// Since when the usage has changed without being saved.
+    unsaved: Option<Instant>,
+    /// Whether the file was ever seen changed, after which no expert in the arena can be trusted.
+    is_spoilt: bool,
+}
+
+impl Streamer {
+    /// Checks the settings against the `others` bytes that the executor will need, and allocates nothing.
+    pub fn new(gpu: &Gpu, layers: Vec<Layer>, settings: &Streaming, others: u64, guarded: bool) -> Result<Self> {
+        let arena = settings.arena.min(settings.memory.map_or(u64::MAX, |cap| cap.saturating_sub(others)));
+        let division = Division::new(&layers, arena, gpu.target.binding_limit - PADDING);
+        let least = division.least_bytes();
+        if settings.arena < least {
+            return Err(Error::Input(format!("the experts need at least {least} bytes, not {}", settings.arena)));
+        }
+        if settings.bonus.is_some_and(|bonus| !(0.0..=1e6).contains(&bonus)) {
+            return Err(Error::Input("the bonus for resident experts must be from 0 to 1000000".into()));
+        }
+        let mut cache = Cache::new(&layers, division);
+        if let Some(path) = &settings.profile
+            && let Err(error) = cache.usage.load(path)
+        {
+            log::debug!("{} was not read: {error}", path.display());
+        }
+        let medium = if gpu.shares_memory() { Medium::DISK } else { Medium::page_cache() };
+        let streamer = Self {
+            gpu: gpu.clone(),
+            settings: settings.clone(),
+            guarded,
+            reader: Reader::open(&layers, medium, settings.disturbance.clone())?,
+            pending: Vec::new(),
+            published: vec![Vec::new(); layers.len()],
+            trays: Trays::new(gpu, &layers, arena),
+            spare_reports: Vec::new(),
+            trouble: 0.0,
+            limit: u64::MAX,
+            counts: ExpertCounts::default(),
+            bytes_warmed: 0,
+            unsaved: None,
+            is_spoilt: false,
+            cache,
+            layers,
+        };
+        streamer.room(others).map(|_| streamer)
+    }
+
+    pub fn counts(&self) -> ExpertCounts {
+        ExpertCounts { bytes_read: self.reader.bytes_read() - self.bytes_warmed, ..self.counts }
+    }
+
+    pub fn has(&self, layer: usize, expert: usize) -> bool {
+        self.cache.has(layer, expert)
+    }
+
+    /// Submits a whole window or chunk, which takes until its last layer has its experts.
+    pub fn run(&mut self, submitter: &mut Submitter) -> Result<()> {
+        self.check_files()?;
+        let ran = if submitter.run.is_chunk() { self.run_chunk(submitter) } else { self.run_window(submitter) };
+        if ran.is_err() {
+            // Leaves nothing under way, so that the next window starts afresh.
+            self.pending.retain(|pending| !pending.abandon(&mut self.cache));
+            _ = self.drain();
+            let halt = &arena(&submitter.executor.buffers.experts).halt;
+            self.gpu.queue.write_buffer(halt, 0, &vec![0; halt.size() as usize]);
+            _ = self.gpu.finish();
+        }
+        if self.unsaved.get_or_insert_with(Instant::now).elapsed() > SAVE_INTERVAL {
+            self.save_usage();
+        }
+        self.check_files().and(ran)
+    }
+
+    fn check_files(&mut self) -> Result<()> {
+        let checked = self.reader.check();
+        match (&checked, self.layers[0].parts[0].origin()) {
+            (Err(Error::Model { .. }), _) => self.is_spoilt = true,
+            (Ok(()), Some((origin, _))) if self.is_spoilt => return Err(origin.changed()),
+            _ => {}
+        }
+        checked
+    }
+
+    fn save_usage(&mut self) {
+        if let (Some(_), Some(path)) = (self.unsaved.take(), &self.settings.profile)
+            && let Err(error) = self.cache.usage.save(path)
+        {
+            log::warn!("{} was not saved: {error}", path.display());
+        }
+    }
+
+    /// A buffer of at least `size` to read what was routed.
+    fn report(&mut self, size: usize) -> Result<Readback> {
+        match self.spare_reports.pop() {
+            Some(spare) if spare.buffer.size() as usize >= size => Ok(spare),
+            _ => Readback::new(&self.gpu, size),
+        }
+    }
+}
+
+impl Drop for Streamer {
+    fn drop(&mut self) {
+        self.save_usage();
+    }
+}
+
+fn arena(buffers: &ExpertBuffers) -> &Arena {
+    buffers.arena.as_ref().expect("an executor that streams has one")
+}

@@ -1,0 +1,113 @@
+//! Filling the arena, and making it shrink and grow.
+
+use super::Streamer;
+use crate::experts::Urgency;
+use crate::gpu::memory::{Arena, Store};
+use crate::{Error, Result};
+
+/// Experts that are read at a time while the arena is filled.
+const WARMED: usize = 64;
+/// Unless asked, the arena grows only by at least this fraction, since that copies it.
+const LEAST_GROWTH: u64 = 16;
+
+impl Streamer {
+    /// Of the arena.
+    pub fn bytes(&self) -> u64 {
+        self.cache.division.bytes(&self.cache.slots())
+    }
+
+    pub fn is_capped(&self) -> bool {
+        self.settings.memory.is_some()
+    }
+
+    /// What the arena may take beside `others` bytes. Fails if the cap leaves it too little.
+    pub fn room(&self, others: u64) -> Result<u64> {
+        let (cap, least) = (self.settings.memory.unwrap_or(u64::MAX), self.cache.division.least_bytes());
+        if others + least > cap {
+            return Err(Error::OutOfMemory(format!("this needs {} bytes, and the cap is {cap}", others + least)));
+        }
+        Ok((cap - others).min(self.settings.arena).min(self.limit).max(least))
+    }
+
+    /// The bytes that [`open`](Self::open) will read.
+    pub fn first_bytes(&self, others: u64) -> Result<u64> {
+        Ok(self.cache.division.bytes(&self.cache.division.divide(self.room(others)?)))
+    }
+
+    /// Makes the arena and fills it with the likeliest experts. `progress` is told the bytes read so far.
+    pub fn open(&mut self, others: u64, progress: &mut dyn FnMut(u64)) -> Result<Arena> {
+        let mut arena = Arena::new(&self.gpu, &self.layers, self.cache.division.pool_of.clone())?;
+        for (pool, slots) in self.cache.division.divide(self.room(others)?).into_iter().enumerate() {
+            self.resize(&mut arena, pool, slots)?;
+            for batch in self.cache.worth_warming(pool).chunks(WARMED) {
+                for run in batch.chunk_by(|a, b| a.0 == b.0) {
+                    let experts: Vec<_> = run.iter().map(|&(_, expert)| expert).collect();
+                    // SAFETY: everything is pinned.
+                    unsafe { self.fetch(&arena, run[0].0, &experts, Urgency::Needed, |_, _| true) };
+                }
+                self.drain()?;
+                // That frees the staging memory, where there is any.
+                self.gpu.finish()?;
+                self.bytes_warmed = self.reader.bytes_read();
+                progress(self.bytes_warmed);
+            }
+        }
+        let experts: usize = self.layers.iter().map(|layer| layer.experts).sum();
+        self.trouble = 1.0 - self.cache.slots().iter().sum::<usize>() as f32 / experts as f32;
+        self.check_files().map(|()| arena)
+    }
+
+    /// Makes the arena give way to `others` bytes, or take back what they have freed.
+    pub fn fit(&mut self, arena: &mut Arena, others: u64) -> Result<()> {
+        let (room, bytes) = (self.room(others)?, self.bytes());
+        if (bytes..=bytes + bytes / LEAST_GROWTH).contains(&room) {
+            return Ok(());
+        }
+        self.resize_all(arena, self.cache.division.redivide(self.cache.slots(), room))
+    }
+
+    pub fn set_limit(&mut self, arena: &mut Arena, others: u64, limit: u64) -> Result<()> {
+        self.limit = limit;
+        self.save_usage();
+        let room = self.room(others).unwrap_or(0);
+        self.resize_all(arena, self.cache.division.redivide(self.cache.slots(), room))
+    }
+
+    fn resize_all(&mut self, arena: &mut Arena, slots: Vec<usize>) -> Result<()> {
+        for (pool, (old, new)) in self.cache.slots().into_iter().zip(slots).enumerate() {
+            if new != old {
+                self.drain()?;
+                self.resize(arena, pool, new).inspect_err(|_| {
+                    // Its parts may no longer agree on the slots, but each has room for this many.
+                    self.cache.resize(pool, 0);
+                    self.cache.resize(pool, old.min(new));
+                    self.limit = self.limit.min(self.bytes());
+                })?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Moves a pool to new buffers, one part at a time. No read may be under way.
+    fn resize(&mut self, arena: &mut Arena, pool: usize, slots: usize) -> Result<()> {
+        arena.generation += 1;
+        let moves = self.cache.resize(pool, slots);
+        for (part, &bytes) in self.cache.division.pools[pool].part_bytes.iter().enumerate() {
+            let new = Store::new(&self.gpu, "experts", slots * bytes, self.guarded)?;
+            let Some(store) = arena.pools[pool].get_mut(part) else {
+                arena.pools[pool].push(new);
+                continue;
+            };
+            let mut encoder = self.gpu.encoder();
+            for run in moves.chunk_by(|a, b| (a.0 + 1, a.1 + 1) == *b) {
+                let [from, to, size] = [run[0].0, run[0].1, run.len()].map(|slots| (slots * bytes) as u64);
+                encoder.copy_buffer_to_buffer(store.buffer(), from, new.buffer(), to, size);
+            }
+            self.gpu.wait(self.gpu.submit(encoder.finish())?)?;
+            // Outdated bind groups still hold it.
+            std::mem::replace(store, new).buffer().destroy();
+            self.gpu.finish()?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,90 @@
+//! Turns one window's launches into submissions.
+
+use std::ops::Range;
+use std::time::Instant;
+
+use super::GpuExecutor;
+use super::inputs::Results;
+use super::memory::Readback;
+use super::profile::Profiler;
+use super::program::{Program, Run};
+use crate::Result;
+use crate::executor::{TAPPED_TOKENS, Window};
+
+/// Where the graph's output starts in a readback buffer, after the results.
+pub const VALUES_AT: usize = size_of::<Results>().next_multiple_of(16);
+
+/// The run's program must have been prepared.
+pub struct Submitter<'a> {
+    pub executor: &'a mut GpuExecutor,
+    pub window: &'a Window,
+    pub run: Run,
+    pub profiler: Option<&'a mut Profiler>,
+    /// The launches at which [`queue`](Self::queue) starts a new submission.
+    pub cuts: Vec<usize>,
+    /// For the window's output.
+    pub readback: Readback,
+    /// The first launch that needs the late feeds, until they are written.
+    pub pause: Option<usize>,
+    /// The latest submission, and when the first and the latest were made.
+    pub submitted: Option<(wgpu::SubmissionIndex, [Instant; 2])>,
+}
+
+impl Submitter<'_> {
+    pub fn program(&self) -> &Program {
+        self.executor.kernels.program(self.run.extent.tokens).expect("it was prepared")
+    }
+
+    /// Records runs of launches. One that ends the plan also brings the window's output to the host.
+    pub fn encode(&mut self, launches: &[Range<usize>]) -> wgpu::CommandEncoder {
+        let (executor, run) = (&*self.executor, self.run);
+        let program = executor.kernels.program(run.extent.tokens).expect("it was prepared");
+        let mut encoder = executor.gpu.encoder();
+        if let Some(profiler) = &mut self.profiler {
+            launches.iter().for_each(|range| profiler.record(&executor.gpu, &mut encoder, program, range.clone(), run));
+        } else {
+            let mut pass = encoder.begin_compute_pass(&Default::default());
+            launches.iter().for_each(|range| program.record(&mut pass, range.clone(), run));
+        }
+        if launches.last().is_some_and(|range| range.end == program.plan.launches.len()) {
+            let [results, values, taps] = executor.output_bytes(run);
+            let untapped = run.extent.tokens.saturating_sub(TAPPED_TOKENS) * (taps / TAPPED_TOKENS);
+            let copies = [
+                (Some(&executor.buffers.results), 0, 0, results),
+                (Some(program.output()), 0, results, values),
+                (program.tap(), untapped, results + values, taps),
+            ];
+            for (source, from, to, size) in copies {
+                if let Some(source) = source.filter(|_| size > 0) {
+                    encoder.copy_buffer_to_buffer(source, from as u64, &self.readback.buffer, to as u64, size as u64);
+                }
+            }
+            self.readback.map_after(&encoder);
+        }
+        encoder
+    }
+
+    /// Submits commands whose launches all come before `end`.
+    pub fn submit(&mut self, commands: wgpu::CommandBuffer, end: usize) -> Result<wgpu::SubmissionIndex> {
+        if self.pause.take_if(|pause| *pause < end).is_some() {
+            self.executor.write_late_feeds(self.window)?;
+        }
+        let now = Instant::now();
+        let submission = self.executor.gpu.submit(commands)?;
+        let first = self.submitted.take().map_or(now, |(_, [first, _])| first);
+        self.submitted = Some((submission.clone(), [first, now]));
+        Ok(submission)
+    }
+
+    /// Encodes and submits launches.
+    pub fn queue(&mut self, launches: Range<usize>) -> Result<()> {
+        let mut start = launches.start;
+        while start < launches.end {
+            let end = self.cuts.iter().copied().filter(|&cut| cut > start).fold(launches.end, usize::min);
+            let commands = self.encode(std::slice::from_ref(&(start..end))).finish();
+            self.submit(commands, end)?;
+            start = end;
+        }
+        Ok(())
+    }
+}
