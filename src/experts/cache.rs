@@ -38,6 +38,12 @@ impl Cache {
         }
     }
 
+    /// Goes on with other pools, which have no slots.
+    pub fn restart(&mut self, division: Division) {
+        self.map.iter_mut().for_each(|row| row.fill(ABSENT));
+        (self.pools, self.division) = (vec![Vec::new(); division.pools.len()], division);
+    }
+
     /// Per expert of a layer, its slot or [`ABSENT`].
     pub fn row(&self, layer: usize) -> &[u32] {
         &self.map[layer]

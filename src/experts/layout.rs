@@ -147,15 +147,16 @@ impl Division {
 
     /// Each pool's slots within `limit`, so that all hold the same share of their experts.
     pub fn divide(&self, limit: u64) -> Vec<usize> {
-        self.adjust(self.pools.iter().map(|pool| pool.least).collect(), limit, |_| 1)
+        self.step_to(self.pools.iter().map(|pool| pool.least).collect(), limit, |_| 1)
     }
 
     /// As [`divide`](Self::divide), but in coarse steps from `slots`, so that a small change moves few pools.
-    pub fn redivide(&self, slots: Vec<usize>, limit: u64) -> Vec<usize> {
-        self.adjust(slots, limit, |slots| slots.div_ceil(8))
+    pub fn adjust(&self, slots: Vec<usize>, limit: u64) -> Vec<usize> {
+        let slots = slots.into_iter().zip(&self.pools).map(|(slots, pool)| slots.max(pool.least)).collect();
+        self.step_to(slots, limit, |slots| slots.div_ceil(8))
     }
 
-    fn adjust(&self, mut slots: Vec<usize>, limit: u64, step: impl Fn(usize) -> usize) -> Vec<usize> {
+    fn step_to(&self, mut slots: Vec<usize>, limit: u64, step: impl Fn(usize) -> usize) -> Vec<usize> {
         let share = |index: usize, slots: &[usize]| ((slots[index] as u64) << 32) / self.pools[index].experts as u64;
         let must_shrink = self.bytes(&slots) > limit;
         loop {

@@ -42,7 +42,7 @@ fn a_division_fits_its_arena_and_its_bindings_and_always_runs() {
         let division = Division::new(&layers, arena, binding);
         let mut slots = division.divide(arena);
         for limit in [arena, rng.u64(..arena), rng.u64(..arena), arena] {
-            slots = division.redivide(slots, limit);
+            slots = division.adjust(slots, limit);
             assert!(division.bytes(&slots) <= limit.max(division.least_bytes()) && division.least_bytes() <= arena);
             for (layer, &pool) in layers.iter().zip(&division.pool_of) {
                 assert_eq!(division.pools[pool].part_bytes, layer.part_bytes());

@@ -97,14 +97,24 @@ impl Arena {
     pub fn new(gpu: &Gpu, layers: &[Layer], pool_of: Vec<usize>) -> Result<Self> {
         use wgpu::BufferUsages as Usage;
         let row_bytes = (4 * (most_experts(layers) + 1)).next_multiple_of(ALIGNMENT);
-        Ok(Self {
+        let mut arena = Self {
             table: gpu.storage("slot map", row_bytes * (layers.len() + 1))?,
             row_bytes,
             halt: gpu.buffer("halt", HALT_BYTES, Usage::UNIFORM | Usage::STORAGE | Usage::COPY_DST)?,
-            pools: vec![Vec::new(); pool_of.iter().max().map_or(0, |last| last + 1)],
-            pool_of,
+            pool_of: Vec::new(),
+            pools: Vec::new(),
             generation: 0,
-        })
+        };
+        arena.replace_pools(pool_of);
+        Ok(arena)
+    }
+
+    /// Frees the pools, for ones that have no buffers yet. Nothing may still use them.
+    pub fn replace_pools(&mut self, pool_of: Vec<usize>) {
+        // Outdated bind groups still hold them.
+        self.pools.iter().flatten().for_each(|store| store.buffer().destroy());
+        self.pools = vec![Vec::new(); pool_of.iter().max().map_or(0, |last| last + 1)];
+        (self.pool_of, self.generation) = (pool_of, self.generation + 1);
     }
 
     /// A layer's, by part.

@@ -35,6 +35,10 @@ pub struct Streamer {
     trouble: f32,
     /// What the arena was last asked to keep within.
     limit: u64,
+    /// The least arena that runs.
+    least: u64,
+    /// The room that the arena was last fitted to.
+    fitted: u64,
     /// Without `bytes_read`, which the reader counts.
     counts: ExpertCounts,
     bytes_warmed: u64,
@@ -49,7 +53,7 @@ impl Streamer {
     pub fn new(gpu: &Gpu, layers: Vec<Layer>, settings: &Streaming, others: u64, guarded: bool) -> Result<Self> {
         let arena = settings.arena.min(settings.memory.map_or(u64::MAX, |cap| cap.saturating_sub(others)));
         let division = Division::new(&layers, arena, gpu.target.binding_limit - PADDING);
-        let least = division.least_bytes();
+        let least = Division::new(&layers, 0, usize::MAX).least_bytes();
         if settings.arena < least {
             return Err(Error::Input(format!("the experts need at least {least} bytes, not {}", settings.arena)));
         }
@@ -74,6 +78,8 @@ impl Streamer {
             spare_reports: Vec::new(),
             trouble: 0.0,
             limit: u64::MAX,
+            least,
+            fitted: 0,
             counts: ExpertCounts::default(),
             bytes_warmed: 0,
             unsaved: None,

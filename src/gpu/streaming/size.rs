@@ -1,8 +1,8 @@
 //! Filling the arena, and making it shrink and grow.
 
 use super::Streamer;
-use crate::experts::Urgency;
-use crate::gpu::memory::{Arena, Store};
+use crate::experts::{Division, Urgency};
+use crate::gpu::memory::{Arena, PADDING, Store};
 use crate::{Error, Result};
 
 /// Experts that are read at a time while the arena is filled.
@@ -22,7 +22,7 @@ impl Streamer {
 
     /// What the arena may take beside `others` bytes. Fails if the cap leaves it too little.
     pub fn room(&self, others: u64) -> Result<u64> {
-        let (cap, least) = (self.settings.memory.unwrap_or(u64::MAX), self.cache.division.least_bytes());
+        let (cap, least) = (self.settings.memory.unwrap_or(u64::MAX), self.least);
         if others + least > cap {
             return Err(Error::OutOfMemory(format!("this needs {} bytes, and the cap is {cap}", others + least)));
         }
@@ -36,8 +36,9 @@ impl Streamer {
 
     /// Makes the arena and fills it with the likeliest experts. `progress` is told the bytes read so far.
     pub fn open(&mut self, others: u64, progress: &mut dyn FnMut(u64)) -> Result<Arena> {
+        self.fitted = self.room(others)?;
         let mut arena = Arena::new(&self.gpu, &self.layers, self.cache.division.pool_of.clone())?;
-        for (pool, slots) in self.cache.division.divide(self.room(others)?).into_iter().enumerate() {
+        for (pool, slots) in self.cache.division.divide(self.fitted).into_iter().enumerate() {
             self.resize(&mut arena, pool, slots)?;
             for batch in self.cache.worth_warming(pool).chunks(WARMED) {
                 for run in batch.chunk_by(|a, b| a.0 == b.0) {
@@ -60,23 +61,37 @@ impl Streamer {
     /// Makes the arena give way to `others` bytes, or take back what they have freed.
     pub fn fit(&mut self, arena: &mut Arena, others: u64) -> Result<()> {
         let (room, bytes) = (self.room(others)?, self.bytes());
-        if (bytes..=bytes + bytes / LEAST_GROWTH).contains(&room) {
+        let has_all_pools = !self.cache.slots().contains(&0);
+        if has_all_pools && bytes <= room && room <= self.fitted + bytes / LEAST_GROWTH {
             return Ok(());
         }
-        self.resize_all(arena, self.cache.division.redivide(self.cache.slots(), room))
+        self.resize_all(arena, room)
     }
 
     pub fn set_limit(&mut self, arena: &mut Arena, others: u64, limit: u64) -> Result<()> {
         self.limit = limit;
         self.save_usage();
-        let room = self.room(others).unwrap_or(0);
-        self.resize_all(arena, self.cache.division.redivide(self.cache.slots(), room))
+        let room = self.room(others).unwrap_or(self.least);
+        self.resize_all(arena, room)
     }
 
-    fn resize_all(&mut self, arena: &mut Arena, slots: Vec<usize>) -> Result<()> {
+    fn resize_all(&mut self, arena: &mut Arena, room: u64) -> Result<()> {
+        self.drain()?;
+        self.fitted = room;
+        let (present, fresh) =
+            (&self.cache.division, Division::new(&self.layers, room, self.gpu.target.binding_limit - PADDING));
+        // Every pool must hold a window's experts, and should stay small, so a great change needs other pools.
+        let slots = if room < present.least_bytes() || fresh.pools.len() >= 2 * present.pools.len() {
+            self.gpu.finish()?;
+            arena.replace_pools(fresh.pool_of.clone());
+            self.gpu.finish()?;
+            self.cache.restart(fresh);
+            self.cache.division.divide(room)
+        } else {
+            present.adjust(self.cache.slots(), room)
+        };
         for (pool, (old, new)) in self.cache.slots().into_iter().zip(slots).enumerate() {
             if new != old {
-                self.drain()?;
                 self.resize(arena, pool, new).inspect_err(|_| {
                     // Its parts may no longer agree on the slots, but each has room for this many.
                     self.cache.resize(pool, 0);

@@ -124,6 +124,28 @@ fn staged_reads_give_the_resident_bits_and_stay_in_bounds() {
 }
 
 #[test]
+fn an_arena_larger_than_a_binding_shrinks_to_the_least_and_back() {
+    let mut fixture = Fixture::with_experts("qwen3moe", 200);
+    fixture.set("expert_used_count", 1u32);
+    let model = Model::of(fixture);
+    let (Footprint { experts, least, .. }, script) = (model.footprint, Script::random(&model.graph, 12, 7));
+    for gpu in GPUS.iter() {
+        let expected = script.run(&mut model.resident(gpu), &[1]);
+        let mut gpu = gpu.clone();
+        gpu.target.binding_limit = experts as usize / 4;
+        let mut executor = model.streamed(&gpu, Streaming::new(experts));
+        for (limit, pools) in [(experts, 2), (least, 1), (experts, 2)] {
+            executor.limit_experts(limit).unwrap();
+            assert_eq!(
+                (executor.memory().experts, executor.buffers.experts.arena.as_ref().unwrap().pools.len()),
+                (limit, pools)
+            );
+            assert_same_bits("resized", &script.run(&mut executor, &[1]), &expected);
+        }
+    }
+}
+
+#[test]
 fn a_chunk_reads_each_missing_expert_once_and_spares_the_arena() {
     let model = Model::new("qwen3moe");
     for gpu in GPUS.iter() {
