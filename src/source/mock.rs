@@ -16,7 +16,7 @@ pub const HEADER_BYTES: usize = 32 << 10;
 const COMMIT: &str = "0123456789012345678901234567890123456789";
 
 pub struct Hub {
-    address: SocketAddr,
+    pub address: SocketAddr,
     state: Arc<Mutex<State>>,
 }
 
@@ -47,15 +47,9 @@ impl Hub {
         hub
     }
 
-    /// A client for this hub alone. It has a token of its own, so that the user's is not read.
     pub fn connection(&self) -> Connection {
-        let client = HFClientBuilder::new().endpoint(format!("http://{}", self.address)).token("test");
         let stalls = self.state.lock().unwrap().fault == Some(Fault::Stalls);
-        Connection {
-            client,
-            patience: Duration::from_secs(if stalls { 2 } else { 60 }),
-            header_bytes: HEADER_BYTES as u64,
-        }
+        Connection { patience: Duration::from_secs(if stalls { 2 } else { 60 }), ..connection(self.address) }
     }
 
     /// The bytes sent of each file since the last call.
@@ -66,6 +60,12 @@ impl Hub {
     pub fn set_fault(&self, fault: Option<Fault>) {
         self.state.lock().unwrap().fault = fault;
     }
+}
+
+/// A client for one hub alone. It has a token of its own, so that the user's is not read.
+pub fn connection(address: SocketAddr) -> Connection {
+    let client = HFClientBuilder::new().endpoint(format!("http://{address}")).token("test");
+    Connection { client, header_bytes: HEADER_BYTES as u64, ..Connection::default() }
 }
 
 /// A body, of which only a part may be sent.

@@ -3,6 +3,8 @@
 mod cache;
 #[cfg(feature = "download")]
 mod choice;
+#[cfg(all(test, feature = "download"))]
+mod faults;
 mod folder;
 #[cfg(feature = "download")]
 mod hub;
