@@ -8,6 +8,10 @@ use crate::graph::{Pairing, Value};
 pub const FAMILY: Family = Family { name: "granitemoe", draft: None, experts: ExpertStyle::PLAIN, build };
 
 fn build(net: &mut Net) -> Result<Value> {
+    const ROTATES: &str = "rope.scaling.finetuned";
+    if net.file.optional(ROTATES)? == Some(false) {
+        return Err(net.file.key_error(ROTATES, "is false, which for Granite means no RoPE, and is not supported"));
+    }
     let scales = Scales {
         embedding: net.file.factor("embedding_scale")?.unwrap_or(1.0),
         residual: net.file.factor("residual_scale")?.unwrap_or(1.0),

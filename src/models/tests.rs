@@ -100,7 +100,10 @@ fn what_is_missing_or_not_implemented_is_refused_by_name() {
         let cause = format!("tensor {tensor} is missing");
         assert_refused("qwen4exp", &cause, |model| model.tensors.retain(|other| other.name != tensor));
     }
-    let keys: [(&str, gguf::Value); 11] = [
+    assert_refused("granitemoe", "no RoPE", |model| model.set("rope.scaling.finetuned", false));
+    let keys: [(&str, gguf::Value); _] = [
+        ("rope.freq_base_swa", 5f32.into()),
+        ("attention.rope_pattern", vec![true, false, true, true].into()),
         ("final_logit_softcapping", 30f32.into()),
         ("expert_weights_norm", false.into()),
         ("expert_gating_func", 2.into()),
@@ -143,6 +146,13 @@ fn equivalent_keys_change_nothing() {
         model.set("rope.dimension_sections", vec![3, 3, 2, 0]);
         model.set("expert_weights_norm", true);
         model.set("vision.block_count", 27);
+        model.set("attention.rope_pattern", vec![true; 4]);
+        model.set("rope.scaling.yarn_beta_fast", 16f32);
+    }));
+    assert!(same("gpt-oss", |model| {
+        model.set("rope.freq_base_swa", 1000f32);
+        model.set("attention.key_length_swa", 32);
+        model.set("expert_gating_func", 3);
     }));
     assert!(same("gpt-oss", |model| model.set("attention.sliding_window_pattern", vec![true, false])));
     assert!(!same("gpt-oss", |model| model.set("attention.sliding_window_pattern", 1)));
