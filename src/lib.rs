@@ -27,6 +27,9 @@ pub mod text;
 pub mod executor;
 #[doc(hidden)]
 pub mod experts;
+#[cfg(any(test, fuzzing))]
+#[doc(hidden)]
+pub mod fuzzing;
 #[doc(hidden)]
 pub mod gguf;
 #[doc(hidden)]

@@ -241,3 +241,11 @@ fn mistakes_get_an_error_that_names_the_cause() {
     }
     assert!(folder.read("granitemoe.gguf") == model && !folder.0.path().join("out").exists());
 }
+
+#[test]
+fn check_reports_on_the_adapter_and_spares_later_runs_their_own() {
+    let folder = Folder::with_text();
+    let (report, _) = folder.run("check --device gpu --seconds 0", b"");
+    assert!(report.contains("\nfirst use") && report.contains("not run") && report.contains("No trial failed"));
+    assert_eq!(fs::read_dir(folder.0.path().join("cache/checks")).unwrap().count(), 1);
+}

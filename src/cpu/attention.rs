@@ -22,6 +22,19 @@ impl Cache {
     pub fn bytes(&self) -> usize {
         self.heads.iter().chain([&self.blocks.keys]).map(|halves| size_of_val(&halves.0[..])).sum()
     }
+
+    /// Whether `op` could have left this after `length` tokens.
+    pub fn suits(&self, op: &Attention, length: usize) -> bool {
+        let (slots, pooled) = match &op.reach {
+            Reach::All => (length, 0),
+            Reach::Sliding(window) => (length.min(*window), 0),
+            Reach::Selected(indexer) => (length, length / indexer.block * indexer.k.width),
+        };
+        let holds_all = |Halves(head): &Halves| head.len() >= 2 * slots * op.head_size;
+        self.heads.len() == op.k.width / op.head_size
+            && self.heads.iter().all(holds_all)
+            && self.blocks.keys.0.len() == pooled
+    }
 }
 
 pub fn run(op: &Attention, values: TokenValues, position: usize, cache: &mut Cache) -> Vec<f64> {

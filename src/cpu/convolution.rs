@@ -13,6 +13,10 @@ impl History {
         self.0.iter().map(|input| size_of_val(&input[..])).sum()
     }
 
+    pub fn has_channels(&self, channels: usize) -> bool {
+        self.0.iter().all(|input| input.len() == channels)
+    }
+
     /// Takes the next input. `weights` is `[channel][tap]`, oldest tap first, the taps `dilation` tokens apart.
     pub fn convolve(&mut self, input: Vec<f64>, weights: &[f32], dilation: usize) -> Vec<f64> {
         let taps = weights.len() / input.len();

@@ -19,6 +19,10 @@ impl State {
     pub fn bytes(&self) -> usize {
         self.inputs.bytes() + size_of_val(&self.memory[..])
     }
+
+    pub fn suits(&self, op: &Delta) -> bool {
+        self.inputs.has_channels(op.q.width + op.k.width + op.v.width) && self.memory.len() == op.v.width * op.head_size
+    }
 }
 
 pub fn run(op: &Delta, values: TokenValues, state: &mut State) -> Vec<f64> {

@@ -14,7 +14,7 @@ use crate::{Error, ExpertMap, Result};
 
 /// Runs a graph on all cores, straight from the file's weights.
 pub struct CpuExecutor {
-    graph: Arc<Graph>,
+    pub(super) graph: Arc<Graph>,
     /// The index of the last op that reads each value.
     last_reads: HashMap<Value, usize>,
     pub(super) sequences: [Sequence; MAX_SEQUENCES],

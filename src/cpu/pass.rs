@@ -68,6 +68,17 @@ impl Sequence {
         let deltas = self.deltas.values().map(delta::State::bytes);
         caches.chain(deltas).chain(self.histories.values().map(convolution::History::bytes)).sum()
     }
+
+    /// Whether `ops` could have left this after `length` tokens. One from a file need not be.
+    pub fn suits(&self, ops: &[Op], length: usize) -> bool {
+        let suits = |op: &Op| match op {
+            Op::Attention(op) => self.caches.get(&op.out).is_some_and(|cache| cache.suits(op, length)),
+            Op::Delta(op) => self.deltas.get(&op.out).is_some_and(|state| state.suits(op)),
+            Op::NgramMix(op) => self.histories.get(&op.out).is_some_and(|inputs| inputs.has_channels(op.out.width)),
+            _ => true,
+        };
+        self.ids.len() >= length && ops.iter().all(suits)
+    }
 }
 
 /// Where a token stands, and the rest of its input from the caller.

@@ -45,11 +45,15 @@ impl Snapshots for CpuExecutor {
         postcard::to_allocvec(&self.saved[&snapshot.0]).map_err(unreadable)
     }
 
-    fn import(&mut self, _length: usize, bytes: &[u8]) -> Result<Snapshot> {
-        Ok(self.keep(postcard::from_bytes(bytes).map_err(unreadable)?))
+    fn import(&mut self, length: usize, bytes: &[u8]) -> Result<Snapshot> {
+        let sequence: Sequence = postcard::from_bytes(bytes).map_err(unreadable)?;
+        if !sequence.suits(&self.graph.ops, length) {
+            return Err(unreadable(format!("it is not that of {length} tokens in this model")));
+        }
+        Ok(self.keep(sequence))
     }
 }
 
-fn unreadable(cause: postcard::Error) -> Error {
+fn unreadable(cause: impl std::fmt::Display) -> Error {
     Error::Input(format!("a saved state is malformed: {cause}"))
 }

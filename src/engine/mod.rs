@@ -38,4 +38,6 @@ pub use options::{
     Drafting, Effort, ExpertCache, LoadOptions, Mtp, Penalties, PromptCache, ReplyOptions, Thinking, ToolChoice,
 };
 pub use reply::Reply;
+#[cfg(any(test, fuzzing))]
+pub(crate) use store::file as saved;
 pub use worker::Activity;

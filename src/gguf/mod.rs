@@ -1,6 +1,8 @@
 //! GGUF model files: reading, writing, and import from safetensors.
 
 pub(crate) mod import;
+#[cfg(any(test, fuzzing))]
+mod made_up;
 mod read;
 mod split;
 mod tensor;
@@ -52,21 +54,27 @@ impl Gguf {
         } else {
             Self::open_file(path)?
         };
-        let mut gguf = match given.optional("split.count")? {
-            Some(count @ 2..) => Self::open_shards(&given.path, count)?,
-            _ => given,
-        };
-        for (index, tensor) in gguf.tensors.iter().enumerate() {
-            if gguf.by_name.insert(tensor.name.clone(), index).is_some() {
-                return Err(gguf.error(format!("tensor {} appears twice", tensor.name)));
+        match given.optional("split.count")? {
+            Some(count @ 2..) => Self::open_shards(&given.path, count)?.indexed(),
+            _ => given.indexed(),
+        }
+    }
+
+    fn indexed(mut self) -> Result<Self> {
+        for (index, tensor) in self.tensors.iter().enumerate() {
+            if self.by_name.insert(tensor.name.clone(), index).is_some() {
+                return Err(self.error(format!("tensor {} appears twice", tensor.name)));
             }
         }
-        Ok(gguf)
+        Ok(self)
     }
 
     fn open_file(path: &Path) -> Result<Self> {
-        let file = Arc::new(tensor::Storage::map(path)?);
-        let (metadata, tensors) = read::parse(&file).map_err(|cause| Error::model(path, cause))?;
+        Self::parse(path, tensor::Storage::map(path)?)
+    }
+
+    fn parse(path: &Path, file: tensor::Storage) -> Result<Self> {
+        let (metadata, tensors) = read::parse(&Arc::new(file)).map_err(|cause| Error::model(path, cause))?;
         Ok(Self { path: path.to_owned(), metadata, tensors, by_name: HashMap::new() })
     }
 

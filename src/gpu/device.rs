@@ -140,7 +140,8 @@ impl Gpu {
     ) -> Result<Self, String> {
         let (info, limits, features) = (adapter.get_info(), device.limits(), adapter.features());
         if !device.features().contains(wgpu::Features::SUBGROUP) {
-            return Err("has no subgroup operations".into());
+            let hint = if info.backend == wgpu::Backend::Dx12 { ", which need dxcompiler.dll on the PATH" } else { "" };
+            return Err(format!("has no subgroup operations{hint}"));
         }
         if limits.max_compute_invocations_per_workgroup < NEEDED_THREADS
             || limits.max_compute_workgroup_storage_size < NEEDED_WORKGROUP_MEMORY

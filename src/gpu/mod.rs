@@ -18,6 +18,8 @@ mod program;
 mod record;
 mod router;
 mod shader;
+#[cfg(any(test, fuzzing))]
+mod sizes;
 mod snapshots;
 mod streaming;
 mod submitter;
@@ -32,5 +34,7 @@ pub use executor::{GpuExecutor, Settings};
 pub use memory::{Memory, Pool, Room, StateSize};
 pub use program::Kernels;
 pub use router::Router;
+#[cfg(any(test, fuzzing))]
+pub(crate) use sizes::assert_can_be_planned;
 pub use tiles::{Site, Tile, Tiles};
 pub use tune::{Tuned, random_window, tune};

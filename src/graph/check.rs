@@ -15,6 +15,8 @@ pub const MAX_HEAD_SIZE: usize = 256;
 pub const MAX_EXPERTS: usize = 1024;
 /// The most experts that a token is routed to.
 pub const MAX_TOP_K: usize = 16;
+/// The most rows or columns in one matrix of an expert, so that a dispatch can give each row a workgroup.
+const MAX_EXPERT_SIZE: usize = 1 << 15;
 /// The most taps of a convolution.
 pub const MAX_TAPS: usize = 8;
 /// The most numbers per token in a value, so that a window's bytes can be counted in 32 bits.
@@ -177,9 +179,9 @@ impl<'a> Checker<'a> {
         within("the count of experts", experts, 1..=MAX_EXPERTS)?;
         within("the count of experts per token", op.top_k, 1..=MAX_TOP_K.min(experts))?;
         let hidden = op.down.matrix.columns();
-        let width = parts("an expert's outputs", op.down.matrix.rows, experts, MAX_WIDTH / op.top_k)
+        let width = parts("an expert's outputs", op.down.matrix.rows, experts, MAX_EXPERT_SIZE)
             .map_err(|cause| format!("tensor {}: {cause}", op.down.matrix.tensor.name))?;
-        within("an expert's width", hidden, 1..=MAX_WIDTH / op.top_k)?;
+        within("an expert's width", hidden, 1..=MAX_EXPERT_SIZE)?;
         for (part, columns, rows) in
             [(&op.gate, op.x.width, hidden), (&op.up, op.x.width, hidden), (&op.down, hidden, width)]
         {

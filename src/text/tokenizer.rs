@@ -126,7 +126,7 @@ impl Tokenizer {
     }
 
     /// The ids of the library's own text, in which markers count.
-    pub(super) fn encode_markup(&self, text: &str) -> Vec<u32> {
+    pub(crate) fn encode_markup(&self, text: &str) -> Vec<u32> {
         let mut ids = Vec::new();
         encode_around(text, self.markers.find(text), &mut ids, |text, ids| self.encode_into(text, ids));
         ids

@@ -28,7 +28,7 @@ pub struct Setup {
     /// `cpu`, `gpu` (even a software one) or part of an adapter's name; `auto` takes a hardware GPU, else the CPU
     #[arg(long, global = true, default_value = "auto")]
     pub device: DeviceChoice,
-    /// The folder for downloads, imports and tuned tiles [default: $MOEBIUS_CACHE, else the user's cache]
+    /// The folder for downloads, imports, checks and tuned tiles [default: $MOEBIUS_CACHE, else the user's cache]
     #[arg(long, global = true, value_name = "DIR")]
     cache: Option<PathBuf>,
     /// Keep the states of long prompts on disk, for later runs [default DIR: `prompts` in the cache]

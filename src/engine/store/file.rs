@@ -68,26 +68,38 @@ impl Origin {
 }
 
 pub fn write(path: &Path, origin: Origin, states: &[State]) -> Result<()> {
-    let list =
-        |State { ids, bytes }: &State| Listed { ids: ids.clone(), length: bytes.len() as u64, hash: xxh3_64(bytes) };
     let write = || {
-        let header = Header { origin, states: states.iter().map(list).collect() };
-        let header = postcard::to_allocvec(&header).map_err(io::Error::other)?;
         let mut file = tempfile::Builder::new().prefix(PARTIAL).tempfile_in(path.parent().unwrap_or(Path::new("")))?;
-        let numbers = [VERSION, header.len() as u64, xxh3_64(&header)].map(u64::to_le_bytes);
-        file.write_all(&[MAGIC, numbers.as_flattened(), &header].concat())?;
-        states.iter().try_for_each(|state| file.write_all(&state.bytes))?;
+        encode(&mut file, origin, states)?;
         file.as_file().sync_all()?;
         file.persist(path).map(drop).map_err(|failure| failure.error)
     };
     write().map_err(Error::io(path))
 }
 
+pub fn encode(file: &mut impl Write, origin: Origin, states: &[State]) -> io::Result<()> {
+    let list =
+        |State { ids, bytes }: &State| Listed { ids: ids.clone(), length: bytes.len() as u64, hash: xxh3_64(bytes) };
+    let header = Header { origin, states: states.iter().map(list).collect() };
+    let header = postcard::to_allocvec(&header).map_err(io::Error::other)?;
+    let numbers = [VERSION, header.len() as u64, xxh3_64(&header)].map(u64::to_le_bytes);
+    file.write_all(&[MAGIC, numbers.as_flattened(), &header].concat())?;
+    states.iter().try_for_each(|state| file.write_all(&state.bytes))
+}
+
 /// How the name of a file starts while it is written.
 pub const PARTIAL: &str = ".moebius-partial";
 
 pub fn read(path: &Path, origin: Origin) -> Result<Vec<State>> {
-    let (mut reader, listed) = Reader::open(path, origin)?;
+    decode(open(path)?, path, origin)
+}
+
+fn open(path: &Path) -> Result<BufReader<File>> {
+    File::open(path).map(BufReader::new).map_err(Error::io(path))
+}
+
+pub fn decode(file: impl Read, path: &Path, origin: Origin) -> Result<Vec<State>> {
+    let (mut reader, listed) = Reader::start(file, path, origin)?;
     listed
         .into_iter()
         .map(|Listed { ids, length, hash }| Ok(State { ids, bytes: reader.checked(length, hash)? }))
@@ -96,17 +108,17 @@ pub fn read(path: &Path, origin: Origin) -> Result<Vec<State>> {
 
 /// The ids of each state, without reading the states.
 pub fn read_ids(path: &Path, origin: Origin) -> Result<Vec<Vec<u32>>> {
-    Ok(Reader::open(path, origin)?.1.into_iter().map(|listed| listed.ids).collect())
+    Ok(Reader::start(open(path)?, path, origin)?.1.into_iter().map(|listed| listed.ids).collect())
 }
 
-struct Reader<'a> {
+struct Reader<'a, R> {
     path: &'a Path,
-    file: BufReader<File>,
+    file: R,
 }
 
-impl<'a> Reader<'a> {
-    fn open(path: &'a Path, origin: Origin) -> Result<(Self, Vec<Listed>)> {
-        let mut reader = Self { path, file: BufReader::new(File::open(path).map_err(Error::io(path))?) };
+impl<'a, R: Read> Reader<'a, R> {
+    fn start(file: R, path: &'a Path, origin: Origin) -> Result<(Self, Vec<Listed>)> {
+        let mut reader = Self { path, file };
         let start = reader.up_to(32)?;
         let (MAGIC, &[version, length, hash]) =
             start.as_chunks().0.split_first().map_or((&[0; 8], &[][..]), |parts| parts)

@@ -1,6 +1,6 @@
 //! States on disk: the files of [`Chat::save`], and the prompt cache.
 
-mod file;
+pub(crate) mod file;
 mod folder;
 
 use std::path::Path;

@@ -107,6 +107,18 @@ fn greedy_tokens_are_the_maxima_of_the_logits() {
 }
 
 #[test]
+fn a_model_may_be_dropped_unused_at_work_or_idle() {
+    for events in [None, Some(0), Some(3), Some(usize::MAX)] {
+        let model = load(&granite(), &DeviceChoice::Gpu, None).unwrap();
+        let (mut reply, other) = (events.map(|_| model.chat().generate(&[1], &seeded(9)).unwrap()), model.clone());
+        drop(model);
+        assert!(reply.iter_mut().flatten().take(events.unwrap_or(0)).all(|event| event.is_ok()));
+        // The last handle waits for the model's thread, so a hang would show here.
+        drop((other, reply));
+    }
+}
+
+#[test]
 fn a_reply_says_why_it_ended() {
     let model = load(&granite(), &DeviceChoice::Cpu, Some(400)).unwrap();
     let mut chat = model.chat();

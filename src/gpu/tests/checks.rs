@@ -16,8 +16,8 @@ use crate::gpu::plan::MatrixUnit;
 
 /// A device of its own, which claims both fast paths.
 fn open() -> Result<Gpu, String> {
-    let adapter = &device::adapters()[0];
-    let mut gpu = Gpu::on(adapter, &Gpu::descriptor(adapter))?;
+    let adapter = &GPUS[0].adapter;
+    let mut gpu = Gpu::on(adapter, &restricted::descriptor(adapter))?;
     if !gpu.target.matrices.native {
         gpu.target.matrices = MatrixUnit::METAL;
     }

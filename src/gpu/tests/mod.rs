@@ -4,6 +4,7 @@ mod attention;
 mod checks;
 mod dense;
 mod experts;
+mod faults;
 mod formats;
 mod memory;
 mod models;
@@ -32,7 +33,9 @@ static GPUS: LazyLock<Vec<Gpu>> = LazyLock::new(|| {
         Gpu::on(adapter, &restricted::descriptor(adapter))
             .unwrap_or_else(|why| panic!("{} {why}", adapter.get_info().name))
     };
-    let gpus: Vec<_> = device::adapters().iter().map(open).map(restricted::tiles).collect();
+    // Such as DirectX without its newer compiler. Users never get those.
+    let usable = |adapter: &&wgpu::Adapter| adapter.features().contains(wgpu::Features::SUBGROUP);
+    let gpus: Vec<_> = device::adapters().iter().filter(usable).map(open).map(restricted::tiles).collect();
     assert!(!gpus.is_empty(), "these tests need a GPU or a software adapter; scripts/test installs one");
     gpus
 });

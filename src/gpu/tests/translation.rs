@@ -12,11 +12,9 @@ use crate::gpu::inputs;
 use crate::gpu::launch::{self, prompt::Shape};
 use crate::gpu::plan::{MatrixUnit, Streams, Target};
 use crate::gpu::shader::{Library, Shader, validate};
+use crate::gpu::sizes::APPLE;
 use crate::gpu::tiles::Class;
 use crate::models::fixtures;
-
-const APPLE: Target =
-    Target { class: Class::Apple, subgroup: 32, binding_limit: 1 << 31, matrices: MatrixUnit::METAL, streams: None };
 
 fn translate(name: &str, Shader { module, bindings }: &Shader) -> String {
     let is_cooperative =
