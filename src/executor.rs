@@ -47,6 +47,7 @@ impl Sampling {
 }
 
 /// A bijection in which each bit of `x` affects every bit of the result.
+#[inline]
 pub(crate) fn scramble(mut x: u32) -> u32 {
     x = (x ^ x >> 16).wrapping_mul(0x7feb_352d);
     x = (x ^ x >> 15).wrapping_mul(0x846c_a68b);

@@ -191,6 +191,37 @@ fn bench_reports_each_measurement_with_its_profile() {
 }
 
 #[test]
+fn streamed_experts_give_the_same_reply_and_are_reported() {
+    let folder = Folder::new(&Fixture::with_experts("granitemoe", 32).with_text());
+    let run = |more: &str| folder.run(&format!("run . --device gpu --raw -p a -n 9 --seed 1 --draft off{more}"), b"");
+    let ((expected, resident), (found, streamed)) = (run(""), run(" --expert-cache 80%"));
+    assert_eq!(found, expected);
+    assert!(resident.contains("weights are resident") && !resident.contains("hits"), "{resident}");
+    for part in ["experts stream through a cache of", "(80 %)", "; for the reply: ", " % hits, ", " s stalled"] {
+        assert_has(&streamed, part);
+    }
+    let report = folder.json("bench . --device gpu --prompt 0 --decode 4 -r 2 --draft off --expert-cache 80% --json");
+    let experts = &report["results"][0]["experts"];
+    assert_eq!(experts["hits"].as_u64().unwrap() + experts["misses"].as_u64().unwrap(), 2 * 4 * 2 * 3);
+    assert!(report["gpu_memory_bytes"]["experts"].as_u64() > Some(0), "{report}");
+}
+
+#[test]
+fn list_says_how_each_model_would_run() {
+    let folder = Folder::new(&Fixture::with_experts("granitemoe", 32));
+    let here = |flags: &str| {
+        let mut command = Command::new(env!("CARGO_BIN_EXE_moebius"));
+        command.arg("list").args(flags.split(' ')).env("LLAMA_CACHE", folder.0.path());
+        let (list, _) = succeeded(command.env("MOEBIUS_CACHE", folder.0.path().join("cache")).output().unwrap());
+        list.lines().find(|line| line.contains("granitemoe.gguf")).expect(&list).to_owned()
+    };
+    assert_has(&here("--device cpu"), " on the CPU ");
+    assert_has(&here("--device gpu"), " resident ");
+    assert_has(&here("--device gpu --expert-cache 80%"), " streamed, 80 % ");
+    assert_has(&here("--device gpu --memory 1MiB"), " too large ");
+}
+
+#[test]
 fn the_moe_bench_needs_only_the_ffn_tensors() {
     let mut fixture = Fixture::new("qwen4exp");
     fixture.tensors.retain(|tensor| tensor.name.contains(".ffn_"));

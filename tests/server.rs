@@ -29,7 +29,9 @@ struct Server {
 }
 
 fn spawn(template: &str, flags: &str) -> (Child, TempDir) {
-    let (folder, mut fixture) = (tempfile::tempdir().unwrap(), Fixture::new("granitemoe").with_text());
+    let (experts, device) = if flags.contains("--expert-cache") { (32, "gpu") } else { (7, "cpu") };
+    let (folder, mut fixture) =
+        (tempfile::tempdir().unwrap(), Fixture::with_experts("granitemoe", experts).with_text());
     fixture.keys.insert("tokenizer.chat_template".into(), template.into());
     let tokens = Vec::<&str>::from_value(&fixture.keys["tokenizer.ggml.tokens"]).unwrap();
     let mut tokens = Vec::from_iter(tokens.into_iter().map(String::from));
@@ -38,7 +40,8 @@ fn spawn(template: &str, flags: &str) -> (Child, TempDir) {
     }
     fixture.keys.insert("tokenizer.ggml.tokens".into(), tokens.into());
     let mut command = Command::new(env!("CARGO_BIN_EXE_moebius"));
-    command.arg("serve").arg(fixture.write(folder.path())).args(["--device", "cpu", "--port", "0"]);
+    command.arg("serve").arg(fixture.write(folder.path())).args(["--device", device, "--port", "0"]);
+    command.env("MOEBIUS_CACHE", folder.path());
     command.args(flags.split_whitespace()).env_remove("MOEBIUS_API_KEY").stderr(Stdio::piped());
     (command.spawn().unwrap(), folder)
 }
@@ -46,8 +49,8 @@ fn spawn(template: &str, flags: &str) -> (Child, TempDir) {
 impl Server {
     fn start(template: &str, flags: &str) -> Self {
         let (mut process, _folder) = spawn(template, flags);
-        let mut line = String::new();
-        BufReader::new(process.stderr.as_mut().unwrap()).read_line(&mut line).unwrap();
+        let mut lines = BufReader::new(process.stderr.as_mut().unwrap()).lines().map(Result::unwrap);
+        let line = lines.find(|line| !line.starts_with("Memory: ")).unwrap();
         Self { address: line.trim().split_once("http://").expect(&line).1.into(), process, _folder }
     }
 
@@ -300,6 +303,27 @@ fn a_prompt_outlasts_a_disconnect_but_not_the_idle_time() {
         server.post(MESSAGES, &ask(&text, 1), 200)["usage"]["cache_read_input_tokens"] == 0
     };
     assert!((0..100).any(is_forgotten));
+}
+
+#[test]
+fn streamed_experts_are_reported_and_give_their_memory_back_when_idle() {
+    let server = Server::start(PLAIN, "--expert-cache 100% --draft off --idle 1ms");
+    server.post(TEXT, &json!({"prompt": [1], "max_tokens": 1}), 200);
+    let resident = |_| {
+        let map: Value = serde_json::from_str(&server.fetch("/experts", "", "").1).unwrap();
+        assert!(map["hit_rate"].is_f64() && map["routed"].is_array(), "{map}");
+        let layers = map["resident"].as_array().unwrap().iter().map(|layer| layer.as_str().unwrap());
+        assert_eq!(Vec::from_iter(layers.clone().map(str::len)), [32, 32]);
+        std::thread::sleep(Duration::from_millis(10));
+        layers.flat_map(|layer| layer.matches('1')).count()
+    };
+    assert!((0..6000).map(resident).any(|count| count < 64));
+    let (_, metrics) = server.fetch("/metrics", "", "");
+    let value = |name: &str| -> f64 {
+        metrics.lines().find_map(|line| line.strip_prefix(name)).expect(name).trim().parse().unwrap()
+    };
+    let (hits, misses) = (value("moebius_expert_hits_total"), value("moebius_expert_misses_total"));
+    assert_eq!((hits + misses, value("moebius_expert_hit_ratio")), (6.0, hits / 6.0));
 }
 
 #[cfg(unix)]

@@ -6,9 +6,10 @@ use rayon::prelude::*;
 use serde::{Deserialize, Serialize};
 
 use super::halves::Halves;
-use super::indexer;
 use super::math::{add_scaled, dot, rms_norm, rotate, sigmoid, softmax, to_cached};
 use super::pass::TokenValues;
+use super::product::Precision;
+use super::{attend, indexer};
 use crate::graph::{Attention, HeadNorm, Reach};
 
 #[derive(Clone, Default, Serialize, Deserialize)]
@@ -37,7 +38,7 @@ impl Cache {
     }
 }
 
-pub fn run(op: &Attention, values: TokenValues, position: usize, cache: &mut Cache) -> Vec<f64> {
+pub fn run(op: &Attention, values: TokenValues, position: usize, precision: Precision, cache: &mut Cache) -> Vec<f64> {
     let size = op.head_size;
     let prepare = |x, norm: &Option<HeadNorm>| {
         let x = values.get(x);
@@ -57,18 +58,24 @@ pub fn run(op: &Attention, values: TokenValues, position: usize, cache: &mut Cac
         head.splice(slot * 2 * size..end, to_cached(key).chain(to_cached(value)));
     }
 
-    let group = q.len() / k.len();
-    let heads = q.par_chunks(size).enumerate().flat_map_iter(|(head, query)| {
-        attend(query, &cache.heads[head / group].0, &visible, op.scale, op.sinks.as_ref().map(|sinks| sinks[head]))
+    let (group, mut out) = (q.len() / k.len(), vec![0.0; q.len()]);
+    out.par_chunks_mut(group * size).zip(q.par_chunks(group * size)).enumerate().for_each(|(head, (out, queries))| {
+        let sinks = op.sinks.as_ref().map(|sinks| &sinks[head * group..][..group]);
+        let Halves(cached) = &cache.heads[head];
+        if precision == Precision::Single && size.is_multiple_of(16) {
+            return attend::in_f32(op, queries, cached, &visible, sinks, out);
+        }
+        for (index, (out, query)) in out.chunks_mut(size).zip(queries.chunks(size)).enumerate() {
+            out.copy_from_slice(&in_f64(query, cached, &visible, op.scale, sinks.map(|sinks| sinks[index])));
+        }
     });
-    let mut out: Vec<f64> = heads.collect();
     if let Some(gate) = op.gate {
         out.iter_mut().zip(values.get(gate)).for_each(|(out, &gate)| *out *= sigmoid(gate));
     }
     out
 }
 
-fn attend(query: &[f64], cached: &[f16], slots: &[usize], scale: f32, sink: Option<f32>) -> Vec<f64> {
+fn in_f64(query: &[f64], cached: &[f16], slots: &[usize], scale: f32, sink: Option<f32>) -> Vec<f64> {
     let size = query.len();
     let mut widened = vec![0.0; size];
     let scores = slots.iter().map(|slot| {

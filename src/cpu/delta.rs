@@ -1,5 +1,6 @@
 //! [`Delta`] for one token.
 
+use fearless_simd::{Level, dispatch};
 use rayon::prelude::*;
 use serde::{Deserialize, Serialize};
 
@@ -38,19 +39,23 @@ pub fn run(op: &Delta, values: TokenValues, state: &mut State) -> Vec<f64> {
     let (q, k) = qk.split_at(op.k.width);
 
     state.memory.resize(heads * size * size, 0.0);
-    let recalled = state.memory.par_chunks_mut(size * size).enumerate().flat_map_iter(|(head, memory)| {
+    let mut recalled = vec![0.0; heads * size];
+    let parts = state.memory.par_chunks_mut(size * size).zip(recalled.par_chunks_mut(size));
+    parts.enumerate().for_each(|(head, (memory, recalled))| {
         let key_head = if op.grouped_heads { head / (heads / key_heads) } else { head % key_heads };
         let [q, k] = [q, k].map(|x| &x[key_head * size..][..size]);
         let beta = sigmoid(values.get(op.beta)[head]);
         let step = softplus(values.get(op.alpha)[head] + f64::from(op.alpha_bias[head]));
         let decay = (f64::from(op.decay_rate[head]) * step).exp();
-        memory.chunks_mut(size).zip(&v[head * size..]).map(move |(row, v)| {
-            row.iter_mut().for_each(|x| *x *= decay);
-            add_scaled(row, beta * (v - dot(row, k)), k);
-            dot(row, q) / (size as f64).sqrt()
-        })
+        dispatch!(Level::new(), _ => {
+            for ((row, v), recalled) in memory.chunks_exact_mut(size).zip(&v[head * size..]).zip(recalled) {
+                row.iter_mut().for_each(|x| *x *= decay);
+                add_scaled(row, beta * (v - dot(row, k)), k);
+                *recalled = dot(row, q) / (size as f64).sqrt();
+            }
+        });
     });
-    let normed = rms_norm(&recalled.collect::<Vec<_>>(), size, &op.norm.gain, op.norm.epsilon);
+    let normed = rms_norm(&recalled, size, &op.norm.gain, op.norm.epsilon);
     let gate = if op.sigmoid_gate { sigmoid } else { silu };
     normed.into_iter().zip(values.get(op.z)).map(|(x, &z)| x * gate(z)).collect()
 }

@@ -1,20 +1,28 @@
 //! Queues windows, checks them, and runs them when they are waited for.
 
 use std::collections::{BTreeMap, HashMap, VecDeque};
+use std::ops::Range;
 use std::sync::Arc;
 use std::time::Instant;
 
 use rayon::prelude::*;
 
 use super::pass::{Pass, Place, Sequence, Values};
+use super::product::Precision;
 use super::sample;
 use crate::executor::{Executor, Id, MAX_SEQUENCES, MAX_WINDOW, Output, TAPPED_TOKENS, Timing, Token, Want, Window};
 use crate::graph::{Feed, Graph, Op, Source, Value};
 use crate::{Error, ExpertMap, Result};
 
+/// The most tokens in a chunk, which is long enough to use a decoded row well and short enough to be cancelled.
+const MAX_CHUNK: usize = 128;
+/// The most outputs of a chunk that wants them all.
+const MAX_OUTPUTS: usize = 1 << 23;
+
 /// Runs a graph on all cores, straight from the file's weights.
 pub struct CpuExecutor {
     pub(super) graph: Arc<Graph>,
+    precision: Precision,
     /// The index of the last op that reads each value.
     last_reads: HashMap<Value, usize>,
     pub(super) sequences: [Sequence; MAX_SEQUENCES],
@@ -34,7 +42,7 @@ struct Queued {
 }
 
 impl CpuExecutor {
-    /// `graph` must pass [`Graph::check`].
+    /// The oracle, all in f64. `graph` must pass [`Graph::check`].
     pub fn new(graph: Arc<Graph>) -> Self {
         let reads =
             graph.ops.iter().enumerate().flat_map(|(index, op)| op.reads().into_iter().map(move |x| (x, index)));
@@ -42,6 +50,7 @@ impl CpuExecutor {
             reads.chain(graph.tap.into_iter().chain([graph.output]).map(|kept| (kept, graph.ops.len()))).collect();
         Self {
             graph,
+            precision: Precision::Double,
             last_reads,
             sequences: Default::default(),
             saved: BTreeMap::new(),
@@ -50,6 +59,11 @@ impl CpuExecutor {
             previous_samples: Vec::new(),
             routed: Vec::new(),
         }
+    }
+
+    /// With its matrix products and attention in f32, which is several times as fast.
+    pub fn fast(graph: Arc<Graph>) -> Self {
+        Self { precision: Precision::Single, ..Self::new(graph) }
     }
 
     /// Runs all the windows that are queued.
@@ -70,35 +84,47 @@ impl CpuExecutor {
     fn compute(&mut self, window: &Window, mut timings: Option<&mut Vec<Timing>>) -> Result<Output> {
         let places = self.admit(window)?;
         let graph = &*self.graph;
-        let ops = if window.want == Want::Nothing { &graph.ops[..graph.head] } else { &graph.ops };
-        let mut pass = Pass { values: Values::default(), places, sequences: &mut self.sequences, routed: Vec::new() };
-        // On a thread of the pool, each parallel step starts without waiting for one to wake.
-        rayon::scope(|_| {
-            for (index, op) in ops.iter().enumerate() {
-                let start = Instant::now();
-                pass.run(op);
-                op.reads().into_iter().filter(|x| self.last_reads[x] == index).for_each(|x| pass.values.remove(x));
-                if let Some(timings) = &mut timings {
-                    timings.push(Timing { name: name(op), time: start.elapsed(), bytes: op.weight_bytes_per_token() });
+        let (precision, sequences) = (self.precision, &mut self.sequences);
+        let mut pass = Pass { precision, values: Values::default(), places, sequences, routed: Vec::new() };
+        let mut run = |pass: &mut Pass, ops: Range<usize>| {
+            // On a thread of the pool, each parallel step starts without waiting for one to wake.
+            rayon::scope(|_| {
+                for (index, op) in ops.clone().zip(&graph.ops[ops]) {
+                    let start = Instant::now();
+                    pass.run(op);
+                    let done = op.reads().into_iter().filter(|x| self.last_reads[x] == index);
+                    done.for_each(|x| pass.values.remove(x));
+                    if let Some(timings) = &mut timings {
+                        let (time, bytes) = (start.elapsed(), op.weight_bytes_per_token());
+                        timings.push(Timing { name: name(op), time, bytes });
+                    }
                 }
-            }
-        });
+            });
+        };
 
-        let narrowed = |token| pass.values.of(token).get(graph.output).iter().map(|&x| x as f32).collect::<Vec<_>>();
-        let mut output = Output::default();
-        match window.want {
-            Want::Nothing => {}
-            Want::Values => output.values = (0..window.tokens.len()).flat_map(narrowed).collect(),
-            Want::Samples => {
-                let draw = |(index, token): (_, &Token)| sample(&narrowed(index), &token.sampling, token.position);
-                output.samples = window.tokens.par_iter().enumerate().map(draw).collect();
+        let (mut output, count) = (Output::default(), window.tokens.len());
+        let narrowed = |values: &[f64]| Vec::from_iter(values.iter().map(|&x| x as f32));
+        run(&mut pass, 0..graph.head);
+        if let Some(tap) = graph.tap {
+            output.taps = narrowed(&pass.values.all(tap)[count.saturating_sub(TAPPED_TOKENS)..].concat());
+        }
+        let skipped = if window.want == Want::Samples && count > MAX_WINDOW { count - 1 } else { 0 };
+        if skipped > 0 {
+            pass.values.keep_last_token();
+            pass.places.drain(..skipped);
+        }
+        if window.want != Want::Nothing {
+            run(&mut pass, graph.head..graph.ops.len());
+            let rows = pass.values.all(graph.output);
+            if window.want == Want::Values {
+                output.values = rows.into_iter().flat_map(narrowed).collect();
+            } else {
+                let draw = |(row, token): (_, &Token)| sample(&narrowed(row), &token.sampling, token.position);
+                output.samples = vec![None; skipped];
+                output.samples.par_extend(rows.into_par_iter().zip(&window.tokens[skipped..]).map(draw));
             }
         }
-        if let Some(tap) = graph.tap {
-            let skipped = window.tokens.len().saturating_sub(TAPPED_TOKENS);
-            output.taps = pass.values.all(tap).into_iter().skip(skipped).flatten().map(|&x| x as f32).collect();
-        }
-        if window.tokens.len() <= MAX_WINDOW {
+        if count <= MAX_WINDOW {
             self.routed = pass.routed;
         }
         self.previous_samples.clone_from(&output.samples);
@@ -108,8 +134,9 @@ impl CpuExecutor {
     /// Adds the window's tokens to their sequences. A faulty window changes nothing.
     fn admit<'a>(&mut self, window: &'a Window) -> Result<Vec<Place<'a>>> {
         let Window { tokens, input, .. } = window;
-        if !(1..=MAX_WINDOW).contains(&tokens.len()) {
-            return Err(Error::Input(format!("a window holds 1 to {MAX_WINDOW} tokens, not {}", tokens.len())));
+        let most = if tokens.iter().all(|token| token.sequence == tokens[0].sequence) { MAX_CHUNK } else { MAX_WINDOW };
+        if !(1..=most).contains(&tokens.len()) {
+            return Err(Error::Input(format!("such a window holds 1 to {most} tokens, not {}", tokens.len())));
         }
         let width: usize = (self.graph.ops.iter())
             .map(|op| if let Op::Feed(Feed { source: Source::Caller, out }) = op { out.width } else { 0 })
@@ -176,6 +203,11 @@ impl Executor for CpuExecutor {
     fn submit(&mut self, window: Window) -> Result<()> {
         self.queue.push_back(Queued { window, then_release: Vec::new() });
         Ok(())
+    }
+
+    fn window_size(&mut self, _position: usize, waiting: usize, want: Want) -> usize {
+        let most = if want == Want::Values { MAX_OUTPUTS / self.graph.output.width } else { MAX_CHUNK };
+        waiting.min(most.clamp(MAX_WINDOW, MAX_CHUNK))
     }
 
     fn wait(&mut self) -> Result<Output> {

@@ -1,5 +1,7 @@
 //! The arithmetic that several ops share.
 
+use fearless_simd::prelude::*;
+use fearless_simd::{f32x16, i32x16};
 use half::f16;
 
 use crate::graph::Pairing;
@@ -12,7 +14,20 @@ pub fn silu(x: f64) -> f64 {
     x * sigmoid(x)
 }
 
-/// For heads and other short vectors.
+/// For x ≤ 0. A NaN stays one.
+#[inline(always)]
+pub fn exp<S: Simd>(x: f32x16<S>) -> f32x16<S> {
+    let power = (x * std::f32::consts::LOG2_E).round_ties_even();
+    let rest = power.mul_add(-std::f32::consts::LN_2, x);
+    let mut series = f32x16::splat(x.simd, 1.0 / 720.0);
+    for factorial in [120.0, 24.0, 6.0, 2.0, 1.0, 1.0] {
+        series = series.mul_add(rest, 1.0 / factorial);
+    }
+    let scale: f32x16<S> = ((power.to_int::<i32x16<S>>() + 127) << 23).bitcast();
+    x.simd_lt(-87.0).select(f32x16::splat(x.simd, 0.0), series * scale)
+}
+
+#[inline(always)]
 pub fn dot<A: Copy + Into<f64>>(a: &[A], b: &[f64]) -> f64 {
     // Separate sums let the loop vectorise.
     const LANES: usize = 8;
@@ -23,21 +38,29 @@ pub fn dot<A: Copy + Into<f64>>(a: &[A], b: &[f64]) -> f64 {
             sums[lane] += a[lane].into() * b[lane];
         }
     }
-    sums.into_iter().chain(a_rest.iter().zip(b_rest).map(|(&a, b)| a.into() * b)).sum()
+    for (lane, (&a, b)) in a_rest.iter().zip(b_rest).enumerate() {
+        sums[lane] += a.into() * b;
+    }
+    ((sums[0] + sums[4]) + (sums[2] + sums[6])) + ((sums[1] + sums[5]) + (sums[3] + sums[7]))
 }
 
 /// `sum += factor · x`
+#[inline(always)]
 pub fn add_scaled<X: Copy + Into<f64>>(sum: &mut [f64], factor: f64, x: &[X]) {
     sum.iter_mut().zip(x).for_each(|(sum, &x)| *sum += factor * x.into());
 }
 
 /// Divides each part of `size` numbers by its root mean square, and multiplies by `gain`, which repeats if short.
 pub fn rms_norm(x: &[f64], size: usize, gain: &[f32], epsilon: f32) -> Vec<f64> {
-    let normed = x.chunks(size).flat_map(|part| {
-        let root = (dot(part, part) / size as f64 + f64::from(epsilon)).sqrt();
-        part.iter().map(move |x| x / root)
-    });
-    normed.zip(gain.iter().cycle()).map(|(x, &gain)| x * f64::from(gain)).collect()
+    let mut normed = x.to_vec();
+    for part in normed.chunks_mut(size) {
+        let factor = (dot(part, part) / size as f64 + f64::from(epsilon)).sqrt().recip();
+        part.iter_mut().for_each(|x| *x *= factor);
+    }
+    for part in normed.chunks_mut(gain.len()) {
+        part.iter_mut().zip(gain).for_each(|(x, &gain)| *x *= f64::from(gain));
+    }
+    normed
 }
 
 /// Rotates each head by the `[cos; sin]` of a [`Source::Angles`](crate::graph::Source::Angles).

@@ -1,7 +1,8 @@
-//! Runs a graph on the CPU in f64: the oracle for the GPU, and the fallback where there is none.
+//! Runs a graph on the CPU: in f64 as the oracle for the GPU, and with products and attention in f32 where there is none.
 //!
 //! Each sum has one order, so the bits depend neither on the window nor on the threads.
 
+mod attend;
 mod attention;
 mod convolution;
 mod delta;
@@ -19,7 +20,8 @@ mod sample;
 mod snapshots;
 #[cfg(test)]
 mod tests;
+mod tile;
 
 pub use executor::CpuExecutor;
 pub use route::route;
-pub use sample::sample;
+pub use sample::{are_finite, likeliest, sample};

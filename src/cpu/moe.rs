@@ -6,11 +6,11 @@ use rayon::prelude::*;
 
 use super::math::{add_scaled, sigmoid, silu};
 use super::pass::Values;
-use super::product::product;
+use super::product::Precision;
 use super::route;
 use crate::graph::{Activation, Experts, Moe};
 
-pub fn run(op: &Moe, values: &Values, routed: &mut Vec<u32>) -> Vec<Vec<f64>> {
+pub fn run(op: &Moe, values: &Values, precision: Precision, routed: &mut Vec<u32>) -> Vec<Vec<f64>> {
     let inputs = values.all(op.x);
     let routes: Vec<_> = values.all(op.scores).into_iter().map(|scores| route(scores, op.top_k, None)).collect();
     routed.extend(routes.iter().flatten().map(|&(expert, _)| expert as u32));
@@ -20,12 +20,13 @@ pub fn run(op: &Moe, values: &Values, routed: &mut Vec<u32>) -> Vec<Vec<f64>> {
     }
     let outputs: HashMap<(usize, usize), Vec<f64>> = (groups.into_par_iter())
         .flat_map_iter(|(id, tokens)| {
-            let outputs = expert(op, id, &Vec::from_iter(tokens.iter().map(|&token| inputs[token])));
+            let outputs = expert(op, id, precision, &Vec::from_iter(tokens.iter().map(|&token| inputs[token])));
             tokens.into_iter().map(move |token| (token, id)).zip(outputs)
         })
         .collect();
-    let shared = (op.shared.as_ref())
-        .map(|shared| (shared.gate, product(&shared.down, None, 0..shared.down.rows, &values.all(shared.hidden))));
+    let shared = (op.shared.as_ref()).map(|shared| {
+        (shared.gate, precision.product(&shared.down, None, 0..shared.down.rows, &values.all(shared.hidden)))
+    });
 
     let combine = |(token, route): (usize, Vec<(usize, f64)>)| {
         let values = values.of(token);
@@ -36,13 +37,13 @@ pub fn run(op: &Moe, values: &Values, routed: &mut Vec<u32>) -> Vec<Vec<f64>> {
         }
         values.add_residual(&op.residual, &mix)
     };
-    routes.into_iter().enumerate().map(combine).collect()
+    routes.into_par_iter().enumerate().with_min_len(4).map(combine).collect()
 }
 
-fn expert(op: &Moe, id: usize, inputs: &[&[f64]]) -> Vec<Vec<f64>> {
+fn expert(op: &Moe, id: usize, precision: Precision, inputs: &[&[f64]]) -> Vec<Vec<f64>> {
     let apply = |Experts { matrix, bias }: &Experts, inputs: &[&[f64]]| {
         let rows = matrix.rows / op.scores.width;
-        product(matrix, bias.as_ref(), id * rows..(id + 1) * rows, inputs)
+        precision.product(matrix, bias.as_ref(), id * rows..(id + 1) * rows, inputs)
     };
     let mut hidden = apply(&op.gate, inputs);
     for (gate, up) in hidden.iter_mut().flatten().zip(apply(&op.up, inputs).into_iter().flatten()) {

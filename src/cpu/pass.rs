@@ -4,7 +4,8 @@ use std::collections::HashMap;
 
 use serde::{Deserialize, Serialize};
 
-use super::math::{rms_norm, sigmoid};
+use super::math::{add_scaled, rms_norm, sigmoid};
+use super::product::Precision;
 use super::{attention, convolution, delta, moe, ngram_mix, project};
 use crate::graph::{Embed, Feed, Gain, Op, Residual, Source, Value};
 
@@ -19,6 +20,10 @@ impl Values {
 
     pub fn of(&self, token: usize) -> TokenValues<'_> {
         TokenValues { values: self, token }
+    }
+
+    pub fn keep_last_token(&mut self) {
+        self.0.values_mut().for_each(|tokens| _ = tokens.drain(..tokens.len() - 1));
     }
 
     pub fn remove(&mut self, value: Value) {
@@ -40,15 +45,15 @@ impl<'a> TokenValues<'a> {
 
     /// The streams, with `y` added to each.
     pub fn add_residual(self, residual: &Residual, y: &[f64]) -> Vec<f64> {
-        let streams = self.get(residual.stream).chunks(y.len()).enumerate();
-        let sums = streams.flat_map(|(index, stream)| {
+        let mut sums = self.get(residual.stream).to_vec();
+        for (index, stream) in sums.chunks_mut(y.len()).enumerate() {
             let gain = match residual.gain {
                 Gain::Constant(gain) => f64::from(gain),
                 Gain::Gated(gates) => 2.0 * sigmoid(self.get(gates)[index]),
             };
-            stream.iter().zip(y).map(move |(x, y)| x + gain * y)
-        });
-        sums.collect()
+            add_scaled(stream, gain, y);
+        }
+        sums
     }
 }
 
@@ -89,6 +94,7 @@ pub struct Place<'a> {
 }
 
 pub struct Pass<'a> {
+    pub precision: Precision,
     pub values: Values,
     pub places: Vec<Place<'a>>,
     /// Their ids include the window's.
@@ -99,15 +105,16 @@ pub struct Pass<'a> {
 
 impl Pass<'_> {
     pub fn run(&mut self, op: &Op) {
+        let precision = self.precision;
         let outputs = match op {
-            Op::Project(op) => project::run(op, &self.values),
-            Op::Moe(op) => vec![moe::run(op, &self.values, self.routed.push_mut(Vec::new()))],
+            Op::Project(op) => project::run(op, &self.values, precision),
+            Op::Moe(op) => vec![moe::run(op, &self.values, precision, self.routed.push_mut(Vec::new()))],
             Op::Feed(op) => self.each_token(|_, place, sequence| feed(op, place, &sequence.ids)),
             Op::Embed(op) => self.each_token(|_, place, sequence| embed(op, sequence.ids[place.position])),
             Op::Norm(op) => self
                 .each_token(|values, _, _| rms_norm(values.get(op.x), op.x.width / op.streams, &op.gain, op.epsilon)),
             Op::Attention(op) => self.each_token(|values, place, sequence| {
-                attention::run(op, values, place.position, sequence.caches.entry(op.out).or_default())
+                attention::run(op, values, place.position, precision, sequence.caches.entry(op.out).or_default())
             }),
             Op::Delta(op) => self
                 .each_token(|values, _, sequence| delta::run(op, values, sequence.deltas.entry(op.out).or_default())),
@@ -141,6 +148,6 @@ fn feed(op: &Feed, place: &mut Place, ids: &[u32]) -> Vec<f64> {
 
 fn embed(op: &Embed, id: u32) -> Vec<f64> {
     let mut row = vec![0.0; op.table.columns()];
-    op.table.decode_row(id as usize, &mut row);
+    op.table.decode_rows(id as usize, &mut row);
     row.iter().cycle().take(op.out.width).map(|&x| f64::from(x) * f64::from(op.scale)).collect()
 }

@@ -2,67 +2,97 @@
 
 use std::ops::Range;
 
+use bytemuck::{Pod, Zeroable};
+use fearless_simd::{Level, dispatch};
 use rayon::prelude::*;
 
+use super::math::dot;
+use super::tile::{self, ROWS};
 use crate::graph::{Matrix, Vector};
 
-/// Enough work to be worth handing to another thread.
-const TASK_WEIGHTS: usize = 1 << 15;
-/// Separate sums in a row, which keep the vector units busy. Rows are a multiple of it long.
-const LANES: usize = 16;
+/// Enough multiply-adds to be worth handing to another thread.
+const TASK_WORK: usize = 1 << 17;
+/// The numbers of the inputs that a row is decoded for, which stay in a core's own cache.
+const CACHED_INPUTS: usize = 1 << 17;
 
-/// For each input, `matrix·input + bias` over these rows. A row is decoded once for all the inputs.
-pub fn product(matrix: &Matrix, bias: Option<&Vector>, rows: Range<usize>, inputs: &[&[f64]]) -> Vec<Vec<f64>> {
-    let (count, task_rows) = (inputs.len(), TASK_WEIGHTS.div_ceil(matrix.columns()));
-    let mut sums = vec![0.0; rows.len() * count];
-    sums.par_chunks_mut(task_rows * count).enumerate().for_each_init(
-        || vec![0.0; matrix.columns()],
-        |weights, (task, sums)| {
-            for (row, sums) in (rows.start + task * task_rows..).zip(sums.chunks_mut(count)) {
-                matrix.decode_row(row, weights);
-                let bias = bias.map_or(0.0, |bias| f64::from(bias[row]));
-                sums.iter_mut().zip(inputs).for_each(|(sum, input)| *sum = row_product(weights, input) + bias);
+/// What matrix products and attention are summed in. All else is f64.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Precision {
+    /// f32, for speed.
+    Single,
+    /// f64, to judge other executors by.
+    Double,
+}
+
+/// A cache line, since a vector that straddles two takes twice as long to load.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C, align(64))]
+struct Line([f32; 16]);
+
+impl Precision {
+    /// For each input, `matrix·input + bias` over these rows.
+    pub fn product(
+        self,
+        matrix: &Matrix,
+        bias: Option<&Vector>,
+        rows: Range<usize>,
+        inputs: &[&[f64]],
+    ) -> Vec<Vec<f64>> {
+        let mut outputs: Vec<Vec<f64>> = match self {
+            Self::Single => {
+                let batches = inputs.chunks(CACHED_INPUTS.div_ceil(matrix.columns()));
+                batches.flat_map(|inputs| in_f32(matrix, rows.clone(), inputs)).collect()
             }
+            Self::Double => in_f64(matrix, rows.clone(), inputs),
+        };
+        if let Some(bias) = bias {
+            let sums = outputs.iter_mut().flat_map(|output| output.iter_mut().zip(&bias[rows.clone()]));
+            sums.for_each(|(sum, &bias)| *sum += f64::from(bias));
+        }
+        outputs
+    }
+}
+
+fn in_f64(matrix: &Matrix, rows: Range<usize>, inputs: &[&[f64]]) -> Vec<Vec<f64>> {
+    let mut sums = vec![0.0; rows.len() * inputs.len()];
+    let tasks = sums.par_chunks_mut(inputs.len()).zip(rows).with_min_len(TASK_WORK.div_ceil(8 * matrix.columns()));
+    tasks.for_each_init(
+        || vec![0.0; matrix.columns()],
+        |weights, (sums, row)| {
+            matrix.decode_rows(row, weights);
+            dispatch!(Level::new(), _ => {
+                for (sum, input) in sums.iter_mut().zip(inputs) {
+                    *sum = dot(weights, input);
+                }
+            });
         },
     );
-    (0..count).map(|input| sums[input..].iter().step_by(count).copied().collect()).collect()
+    (0..inputs.len()).map(|input| sums[input..].iter().step_by(inputs.len()).copied().collect()).collect()
 }
 
-/// Uses the widest vectors that this processor has. All give the same bits.
-fn row_product(weights: &[f32], input: &[f64]) -> f64 {
-    #[cfg(target_arch = "x86_64")]
-    {
-        #[target_feature(enable = "avx512f")]
-        fn avx512(weights: &[f32], input: &[f64]) -> [f64; LANES] {
-            lane_sums(weights, input)
-        }
-        #[target_feature(enable = "avx")]
-        fn avx(weights: &[f32], input: &[f64]) -> [f64; LANES] {
-            lane_sums(weights, input)
-        }
-        if is_x86_feature_detected!("avx512f") {
-            // SAFETY: the processor has the feature.
-            return total(unsafe { avx512(weights, input) });
-        }
-        if is_x86_feature_detected!("avx") {
-            // SAFETY: the processor has the feature.
-            return total(unsafe { avx(weights, input) });
-        }
+fn in_f32(matrix: &Matrix, rows: Range<usize>, inputs: &[&[f64]]) -> Vec<Vec<f64>> {
+    let (columns, count) = (matrix.columns(), inputs.len());
+    let lines = |rows: usize| vec![Line::zeroed(); rows * columns / 16];
+    let mut narrowed = lines(count);
+    for (row, input) in bytemuck::cast_slice_mut::<_, f32>(&mut narrowed).chunks_mut(columns).zip(inputs) {
+        row.iter_mut().zip(*input).for_each(|(narrow, &wide)| *narrow = wide as f32);
     }
-    total(lane_sums(weights, input))
-}
-
-#[inline(always)]
-fn lane_sums(weights: &[f32], input: &[f64]) -> [f64; LANES] {
-    let mut sums = [0.0; LANES];
-    for (weights, input) in weights.as_chunks::<LANES>().0.iter().zip(input.as_chunks::<LANES>().0) {
-        for lane in 0..LANES {
-            sums[lane] += f64::from(weights[lane]) * input[lane];
-        }
-    }
-    sums
-}
-
-fn total(sums: [f64; LANES]) -> f64 {
-    (0..4).map(|lane| (sums[lane] + sums[lane + 4]) + (sums[lane + 8] + sums[lane + 12])).sum()
+    // `[tile of rows][input]`. The rows that the last tile lacks hold anything, and their sums are dropped.
+    let mut sums = vec![[0.0; ROWS]; rows.len().div_ceil(ROWS) * count];
+    let tasks = sums.par_chunks_mut(count).enumerate().with_min_len(TASK_WORK.div_ceil(ROWS * columns * count));
+    tasks.for_each_init(
+        || lines(ROWS),
+        |weights, (tile, sums)| {
+            let (weights, first) = (bytemuck::cast_slice_mut(weights), rows.start + tile * ROWS);
+            matrix.decode_rows(first, &mut weights[..ROWS.min(rows.end - first) * columns]);
+            tile::multiply(weights, bytemuck::cast_slice(&narrowed), sums);
+        },
+    );
+    let output = |input: usize| {
+        let tiles = sums.chunks_exact(count).map(|tile| tile[input].map(f64::from));
+        let mut output = Vec::from_iter(tiles).into_flattened();
+        output.truncate(rows.len());
+        output
+    };
+    (0..count).map(output).collect()
 }

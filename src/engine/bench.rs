@@ -9,13 +9,13 @@ use fastrand::Rng;
 
 use super::budget::Needs;
 use super::device::Backend;
-use super::layout::plan_for;
+use super::layout;
 use super::request::Prompt;
 use super::sequence::Sequence;
 use super::{Device, LoadOptions, Model, ModelFile, Reply, ReplyOptions};
 use crate::executor::{Id, MAX_SEQUENCES, MAX_WINDOW, Sampling, Timing, Token, Want, Window};
 use crate::experts::Footprint;
-use crate::gpu::Memory;
+use crate::gpu::{Memory, StateSize};
 use crate::{Error, ExpertCounts, Progress, Result, models};
 
 /// Windows that run untimed before a measurement, which compiles their pipelines.
@@ -228,9 +228,10 @@ impl MoeStack {
     ) -> Result<Self> {
         let graph = models::moe_stack(&file.gguf)?;
         let width = graph.output.width;
-        let needs = Needs { footprint: Footprint::of(&graph), state: Default::default(), draft_block: 0, context: 1 };
-        let streaming = plan_for(device, needs, options)?.and_then(|plan| plan.streaming(file, options));
-        Ok(Self { executor: device.load(graph, streaming, options, progress)?, width, random: Rng::with_seed(0) })
+        let state = StateSize { most_pages: usize::MAX, ..StateSize::default() };
+        let needs = Needs { footprint: Footprint::of(&graph), state, draft_block: 0, context: 1 };
+        let settings = layout::settings(layout::plan_for(device, needs, options)?.as_ref(), file, options);
+        Ok(Self { executor: device.load(graph, settings, options, progress)?, width, random: Rng::with_seed(0) })
     }
 
     /// Times one window from its submission until it is done, on a fresh, normally distributed x each run.

@@ -94,6 +94,11 @@ impl MemoryPlan {
         let requested = options.expert_cache.map(|cache| cache.bytes(experts, least)).transpose()?;
 
         let shortest = options.context.unwrap_or(1);
+        let addressable = state.longest(u64::MAX, context);
+        if addressable < shortest {
+            let cause = format!("this GPU's bindings hold a context of {addressable} tokens, not {shortest}");
+            return Err(Error::OutOfMemory(cause));
+        }
         let needed = (weights + least + LEAST_SCRATCH).saturating_add(state.bytes([shortest]));
         if budget < needed {
             let chat = options.context.map_or(String::new(), |tokens| format!(" with a context of {tokens} tokens"));
@@ -104,7 +109,7 @@ impl MemoryPlan {
         }
 
         let scratch = ((weights + experts) / 8).clamp(LEAST_SCRATCH, MOST_SCRATCH);
-        let usual = state.bytes([options.context.unwrap_or(context.min(USUAL_CONTEXT))]);
+        let usual = state.bytes([options.context.unwrap_or(addressable.min(USUAL_CONTEXT))]);
         let fits = (weights + experts + scratch).saturating_add(usual) <= budget;
         let spare = budget - weights - LEAST_SCRATCH;
         let expert_cache = (requested.is_some() || !fits && least < experts)

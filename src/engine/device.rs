@@ -6,14 +6,13 @@ use std::str::FromStr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::layout::Layout;
-use super::{LoadOptions, MemoryPlan, ModelFile};
+use super::layout::{self, Layout};
+use super::{LoadOptions, MemoryPlan, ModelFile, Mtp};
 use crate::cpu::CpuExecutor;
 use crate::executor::{Executor, Snapshots};
-use crate::experts::Streaming;
 use crate::gpu::{self, AdapterInfo, CheckReport, Choice, Gpu, GpuExecutor, Memory, Tuned};
 use crate::graph::Graph;
-use crate::{Error, Progress, Result, models};
+use crate::{Error, Progress, Result};
 
 /// Which device to open. It parses from `auto`, `cpu`, `gpu` or an adapter's name.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -143,7 +142,8 @@ impl Device {
         progress: &mut dyn FnMut(Progress),
     ) -> Result<Vec<Tuned>> {
         let gpu = self.gpu.as_ref().ok_or_else(|| Error::Input("the CPU has no kernels to tune".into()))?;
-        gpu::tune(gpu, Arc::new(models::build(&file.gguf)?.graph), &options.cache, progress)
+        let Layout { graph, plan, .. } = Layout::new(file, self, &LoadOptions { mtp: Mtp::Off, ..options.clone() })?;
+        gpu::tune(gpu, Arc::new(graph), &layout::settings(plan.as_ref(), file, options), &options.cache, progress)
     }
 
     /// How [`Model::load`] would use the GPU's memory now. `None` for the CPU, which reads the mapped file.
@@ -156,22 +156,18 @@ impl Device {
         Ok(Layout::new(file, self, options)?.plan)
     }
 
-    /// `streaming` is for a GPU.
+    /// `settings` are for a GPU, and take their folders from `options`.
     pub(super) fn load(
         &self,
         graph: Graph,
-        streaming: Option<Streaming>,
+        settings: gpu::Settings,
         options: &LoadOptions,
         progress: &mut dyn FnMut(Progress),
     ) -> Result<Box<dyn Backend>> {
         let graph = Arc::new(graph);
-        let Some(gpu) = &self.gpu else { return Ok(Box::new(CpuExecutor::new(graph))) };
-        let settings = gpu::Settings {
-            cache: Some(options.cache.clone()),
-            shaders: options.shaders.clone(),
-            streaming,
-            ..Default::default()
-        };
+        let Some(gpu) = &self.gpu else { return Ok(Box::new(CpuExecutor::fast(graph))) };
+        let settings =
+            gpu::Settings { cache: Some(options.cache.clone()), shaders: options.shaders.clone(), ..settings };
         Ok(Box::new(GpuExecutor::new(gpu, graph, &settings, progress)?))
     }
 }

@@ -73,12 +73,20 @@ impl ModelFile {
         self.gguf.path()
     }
 
-    /// The tokenizer, built on first use.
+    /// The tokenizer, built on first use or while the model loads.
     ///
     /// # Errors
     /// If the file has none, or one that is not supported.
     pub fn tokenizer(&self) -> Result<&Tokenizer> {
         get_or_build(&self.tokenizer, || Tokenizer::from_gguf(&self.gguf))
+    }
+
+    /// Fails at once where [`tokenizer`](Self::tokenizer) would, unless the fault is in its vocabulary.
+    ///
+    /// # Errors
+    /// If the file has no tokenizer, or one of a kind that is not supported.
+    pub fn check_tokenizer(&self) -> Result<()> {
+        Tokenizer::check_kind(&self.gguf)
     }
 
     /// The chat template, compiled on first use.

@@ -16,6 +16,8 @@ use crate::{Error, ExpertCounts, Result};
 
 /// Positions between the checkpoints of a long prompt.
 const CHECKPOINT_GAP: usize = 4096;
+/// No checkpoint is made within this many positions of a resumed state, if that is at most 1/NEAR of its length.
+const NEAR: usize = 64;
 
 pub(super) struct Job<'a> {
     pub chat: Option<ChatId>,
@@ -110,16 +112,14 @@ impl<'a> Job<'a> {
         let ids = self.reusable();
         let opens_turn = |id| self.transcript.as_ref().is_some_and(|text| text.tokenizer.opens_turn(id));
         let turns: Vec<usize> = (1..=ids.len()).filter(|&length| opens_turn(ids[length - 1])).collect();
-        let last = turns.last().copied().unwrap_or(ids.len());
-        let mut lasting = vec![fork, last];
+        let mut lasting = vec![fork, turns.last().copied().unwrap_or(ids.len())];
         lasting.extend(turns.get(1));
         lasting.sort_unstable();
         let mut lengths = lasting.clone();
         lengths.extend(turns.iter().skip(1).nth_back(1));
         lengths.extend((0..ids.len()).step_by(CHECKPOINT_GAP));
-        // Each costs a pass over the weights, and the state that this one resumed is nearly as good as one just after.
-        let covered = if self.fed > 0 { self.fed + MAX_WINDOW } else { 0 };
-        lengths.retain(|&length| length > covered || length == last && length > self.fed);
+        // Each costs a pass over the weights, and deep in a chat the state just resumed is nearly as good as a near one.
+        lengths.retain(|&length| length > self.fed + NEAR.min(self.fed / NEAR));
         lengths.sort_unstable_by(|a, b| b.cmp(a));
         lengths.dedup();
         (self.checkpoints, self.lasting) = (lengths, lasting);
@@ -180,6 +180,11 @@ impl<'a> Job<'a> {
     pub fn note_read(&mut self, read: usize) {
         (self.counts.read, self.counts.prompt_time) = (read, self.start.elapsed());
         self.send(Event::Progress(self.counts));
+    }
+
+    /// Does what it can for its next token before that token's window has run.
+    pub fn prepare(&mut self) {
+        self.steering.iter_mut().zip(&self.transcript).for_each(|(steering, text)| steering.prepare(text));
     }
 
     /// Takes the executor's counts as they were after one of this job's windows.

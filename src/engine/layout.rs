@@ -5,7 +5,7 @@ use super::store::hash_keys;
 use super::{Device, LoadOptions, MemoryPlan, ModelFile, ModelInfo, Mtp};
 use crate::experts::{Footprint, Streaming};
 use crate::gguf::Gguf;
-use crate::gpu::StateSize;
+use crate::gpu::{Settings, StateSize};
 use crate::graph::Graph;
 use crate::models::{Architecture, DraftBlock};
 use crate::{Error, Result, models};
@@ -55,15 +55,16 @@ pub(super) fn plan_for(device: &Device, needs: Needs, options: &LoadOptions) -> 
     device.gpu.as_ref().map(|gpu| MemoryPlan::new(gpu.room(), needs, options)).transpose()
 }
 
-impl MemoryPlan {
-    pub(super) fn streaming(&self, file: &ModelFile, options: &LoadOptions) -> Option<Streaming> {
-        self.expert_cache.map(|bytes| Streaming {
-            memory: Some(self.budget - self.draft_block),
-            bonus: options.moce,
-            profile: Some(options.cache.join("usage").join(format!("{:016x}", hash_keys(&file.gguf).digest()))),
-            ..Streaming::new(bytes)
-        })
-    }
+/// For the model's own executor.
+pub(super) fn settings(plan: Option<&MemoryPlan>, file: &ModelFile, options: &LoadOptions) -> Settings {
+    let memory = plan.map(|plan| plan.budget - plan.draft_block);
+    let streaming = plan.and_then(|plan| plan.expert_cache).map(|bytes| Streaming {
+        memory,
+        bonus: options.moce,
+        profile: Some(options.cache.join("usage").join(format!("{:016x}", hash_keys(&file.gguf).digest()))),
+        ..Streaming::new(bytes)
+    });
+    Settings { memory, streaming, ..Settings::default() }
 }
 
 fn draft_block(file: &ModelFile, model: &Architecture, mtp: &Mtp) -> Result<Option<DraftBlock>> {

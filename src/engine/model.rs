@@ -1,9 +1,10 @@
 //! A model on a device.
 
 use std::sync::{Arc, mpsc};
+use std::thread;
 
 use super::draft::Predictor;
-use super::layout::{Layout, unless_optional};
+use super::layout::{self, Layout, unless_optional};
 use super::prefixes::Prefixes;
 use super::scheduler::{Limits, Parts};
 use super::store::{Folder, Origin};
@@ -63,10 +64,14 @@ impl Model {
         let weights: u64 = info.formats.iter().map(|share| share.bytes).sum();
         let usual = (weights / 4).min(plan.as_ref().map_or(u64::MAX, |plan| plan.budget / 8)).max(256 << 20);
         let prefixes = Prefixes::new(graph.can_rewind(), options.chat_memory.unwrap_or(usual));
-        let executor =
-            device.load(graph, plan.as_ref().and_then(|plan| plan.streaming(&file, options)), options, progress)?;
-        let load =
-            |DraftBlock { graph, joiner }| Ok(Predictor::new(device.load(graph, None, options, progress)?, joiner));
+        let executor = thread::scope(|scope| {
+            // A large vocabulary takes about as long as the weights. If it fails, it does so again when it is needed.
+            _ = thread::Builder::new().spawn_scoped(scope, || _ = file.tokenizer());
+            device.load(graph, layout::settings(plan.as_ref(), &file, options), options, progress)
+        })?;
+        let load = |DraftBlock { graph, joiner }| {
+            Ok(Predictor::new(device.load(graph, Default::default(), options, progress)?, joiner))
+        };
         let predictor = unless_optional(block.map(load).transpose(), &options.mtp)?;
         let limits = device.gpu.clone().zip(plan.as_ref()).map(|(gpu, plan)| Limits::new(gpu, state, plan.state_room));
         let open = |cache| Folder::open(cache, Origin::new(&file.gguf, &executor.layout()), prefixes.can_rewind);

@@ -31,8 +31,8 @@ pub struct LoadOptions {
     /// Cache-aware routing, while experts stream: those in the cache get this bonus on their router scores, after
     /// the first three ranks. [`MOCE_BONUS`](Self::MOCE_BONUS) is usual. It changes the output, so it is off by default.
     pub moce: Option<f32>,
-    /// The most bytes of state to keep for later prompts. By default a quarter of the model's size, and at least
-    /// 256 MiB. The latest state is kept whatever its size.
+    /// The most bytes of state to keep for later prompts. By default a quarter of the model's size, at most an eighth of
+    /// the GPU's budget, and at least 256 MiB. The latest state is kept whatever its size.
     pub chat_memory: Option<u64>,
     /// Where the states of long prompts outlast the process. By default no chat reaches the disk.
     pub prompt_cache: Option<PromptCache>,

@@ -3,6 +3,7 @@
 use std::time::Instant;
 
 use llguidance::Matcher;
+use llguidance::toktrie::SimpleVob;
 
 use super::chat::ChatId;
 use super::reply::Outlet;
@@ -44,6 +45,8 @@ pub(super) struct Grammar {
     pub matcher: Matcher,
     /// Whether it describes the whole reply, markup included, or only the answer.
     pub is_whole: bool,
+    /// The tokens that the matcher allows now, if they were worked out ahead.
+    pub mask: Option<SimpleVob>,
 }
 
 impl Prompt<'_> {
@@ -95,7 +98,7 @@ impl Model {
 
 fn grammar(file: &ModelFile, form: Form, options: &ReplyOptions) -> Result<Option<Grammar>> {
     if form != Form::Turn || !options.tool_choice.is_forced() {
-        let answer = |schema| Ok(Grammar { matcher: file.grammars()?.json(schema)?, is_whole: false });
+        let answer = |schema| Ok(Grammar { matcher: file.grammars()?.json(schema)?, is_whole: false, mask: None });
         return options.schema.as_ref().map(answer).transpose();
     }
     let ChatOptions { tools, .. } = &options.template;
@@ -106,5 +109,9 @@ fn grammar(file: &ModelFile, form: Form, options: &ReplyOptions) -> Result<Optio
     if tools.is_empty() {
         return Err(Error::Input("the tool choice asks for a tool that is not on offer".into()));
     }
-    Ok(Some(Grammar { matcher: file.grammars()?.call(file.tokenizer()?, file.template()?, &tools)?, is_whole: true }))
+    Ok(Some(Grammar {
+        matcher: file.grammars()?.call(file.tokenizer()?, file.template()?, &tools)?,
+        is_whole: true,
+        mask: None,
+    }))
 }

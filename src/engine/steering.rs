@@ -40,6 +40,13 @@ impl Steering {
         })
     }
 
+    /// Works out which tokens may come next, while the device computes their logits. A failure comes again then.
+    pub fn prepare(&mut self, text: &Transcript) {
+        if let Some(grammar) = self.grammar.as_mut().filter(|grammar| grammar.mask.is_none() && grammar.binds(text)) {
+            grammar.mask = grammar.matcher.compute_mask_or_eos().ok();
+        }
+    }
+
     /// Draws the token that follows `ids`.
     pub fn sample(
         &mut self,
@@ -49,7 +56,7 @@ impl Steering {
         text: Option<&Transcript>,
     ) -> Result<u32> {
         let not_finite = Error::NotFinite(ids.len() - 1);
-        if !logits.iter().all(|logit| logit.is_finite()) {
+        if !cpu::are_finite(logits) {
             return Err(not_finite);
         }
         let mut logits = logits.to_vec();
@@ -67,15 +74,7 @@ impl Steering {
         let count = self.likeliest?;
         let total = log_total(logits);
         let log_probability = |id: u32| (f64::from(logits[id as usize]) - total) as f32;
-        let mut best: Vec<u32> = Vec::new();
-        for (id, &logit) in (0..).zip(logits) {
-            let rank = best.iter().rposition(|&other| logits[other as usize] >= logit).map_or(0, |above| above + 1);
-            if rank < count {
-                best.insert(rank, id);
-                best.truncate(count);
-            }
-        }
-        let likeliest = best.into_iter().map(|id| (id, log_probability(id))).collect();
+        let likeliest = cpu::likeliest(logits, count).into_iter().map(|id| (id, log_probability(id))).collect();
         Some(Odds { log_probability: log_probability(id), likeliest })
     }
 
@@ -101,6 +100,10 @@ impl Steering {
 }
 
 impl Grammar {
+    fn binds(&self, text: &Transcript) -> bool {
+        self.is_whole || text.parser.is_answering() && !text.parser.is_calling()
+    }
+
     fn follow(
         &mut self,
         logits: &mut [f32],
@@ -108,19 +111,24 @@ impl Grammar {
         draw: impl FnOnce(&[f32]) -> Result<u32>,
     ) -> Result<u32> {
         let Transcript { tokenizer, parser, .. } = text;
-        if !self.is_whole && parser.is_calling() {
-            return draw(logits);
-        }
-        if !self.is_whole && !parser.is_answering() {
+        if !self.binds(text) {
             // The reply must not end before its answer.
-            (0..).zip(&mut *logits).filter(|&(id, _)| tokenizer.is_end(id)).for_each(|(_, logit)| *logit = BANNED);
+            let ends = tokenizer.ends().iter().filter(|_| !parser.is_calling());
+            ends.for_each(|&id| logits.get_mut(id as usize).into_iter().for_each(|logit| *logit = BANNED));
             return draw(logits);
         }
-        let allowed = self.matcher.compute_mask_or_eos().map_err(refused)?;
+        let mut allowed = self.mask.take().map_or_else(|| self.matcher.compute_mask_or_eos().map_err(refused), Ok)?;
         let detours: Vec<u32> = parser.detours().filter(|_| !self.is_whole).collect();
-        for (id, logit) in (0..).zip(&mut *logits) {
-            if !((id as usize) < tokenizer.len() && allowed.is_allowed(id) || detours.contains(&id)) {
-                *logit = BANNED;
+        detours.iter().for_each(|&id| allowed.allow_token(id));
+        let (known, padding) = logits.split_at_mut(tokenizer.len().min(logits.len()));
+        padding.fill(BANNED);
+        for (logits, &word) in known.chunks_mut(32).zip(allowed.as_slice()) {
+            match word {
+                0 => logits.fill(BANNED),
+                u32::MAX => {}
+                _ => (0..)
+                    .zip(logits)
+                    .for_each(|(bit, logit)| *logit = if word >> bit & 1 == 0 { BANNED } else { *logit }),
             }
         }
         let id = draw(logits)?;

@@ -38,6 +38,8 @@ pub struct Settings {
     pub guarded: bool,
     /// Without it, all experts are resident.
     pub streaming: Option<Streaming>,
+    /// The most bytes of a resident model: states and scratch that would pass it are refused.
+    pub memory: Option<u64>,
 }
 
 pub struct GpuExecutor {
@@ -48,6 +50,7 @@ pub struct GpuExecutor {
     pub(super) kernels: Kernels,
     /// Away while it runs a window.
     pub(super) streamer: Option<Streamer>,
+    pub(super) cap: Option<u64>,
     pace: Pace,
     guarded: bool,
     serial: u32,
@@ -90,6 +93,7 @@ impl GpuExecutor {
             weights = uploaded.total;
             progress(Progress { total: weights + arena, ..uploaded });
         })?;
+        executor.cap = streaming.map_or(settings.memory, |streaming| streaming.memory);
         if let Some(mut streamer) = streamer {
             let (others, total) = (executor.memory().total(), weights + arena);
             let mut tell = |done| progress(Progress { stage: Stage::Load, done, total });
@@ -116,6 +120,7 @@ impl GpuExecutor {
             inputs,
             kernels,
             streamer: None,
+            cap: None,
             pace: Pace::new(gpu.target),
             guarded,
             serial: 0,

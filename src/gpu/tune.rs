@@ -45,8 +45,14 @@ fn save(gpu: &Gpu, cache: &Path, tuned: Tiles) -> Result<()> {
 }
 
 /// Tunes every product of a graph for every window size, and adds the winners to the cache.
-pub fn tune(gpu: &Gpu, graph: Arc<Graph>, cache: &Path, progress: &mut dyn FnMut(Progress)) -> Result<Vec<Tuned>> {
-    let mut executor = GpuExecutor::new(gpu, graph.clone(), &Settings::default(), progress)?;
+pub fn tune(
+    gpu: &Gpu,
+    graph: Arc<Graph>,
+    settings: &Settings,
+    cache: &Path,
+    progress: &mut dyn FnMut(Progress),
+) -> Result<Vec<Tuned>> {
+    let mut executor = GpuExecutor::new(gpu, graph.clone(), settings, progress)?;
     let mut report = Vec::new();
     let mut chosen = Tiles::default();
     for (done, capacity) in (0..).zip(CAPACITIES) {

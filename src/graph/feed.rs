@@ -45,7 +45,7 @@ impl Ngram {
         // Asking for all the rows before touching one lets the disk fetch them together.
         rows.iter().for_each(|&row| table.tensor.prefetch(table.row_range(row)));
         for (row, out) in rows.into_iter().zip(out.chunks_mut(table.columns())) {
-            table.decode_row(row, out);
+            table.decode_rows(row, out);
         }
         out.iter_mut().for_each(|number| *number *= self.scale);
     }

@@ -41,8 +41,13 @@ impl Matrix {
         start..start + self.row_bytes()
     }
 
-    /// `out` is one row long.
-    pub fn decode_row(&self, row: usize, out: &mut [f32]) {
-        self.tensor.format.decode(&self.tensor.bytes()[self.row_range(row)], out);
+    /// Fills `out` with whole rows, from `row` on.
+    pub fn decode_rows(&self, mut row: usize, mut out: &mut [f32]) {
+        while !out.is_empty() {
+            let (run, rest) = out.split_at_mut(out.len().min((self.run - row % self.run) * self.columns()));
+            let (format, start) = (self.tensor.format, self.row_range(row).start);
+            format.decode(&self.tensor.bytes()[start..][..format.bytes(run.len())], run);
+            (row, out) = (row + run.len() / self.columns(), rest);
+        }
     }
 }

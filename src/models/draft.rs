@@ -95,7 +95,7 @@ impl Joiner {
     /// One token's row of a window's input, from its id and the tap of the position before.
     pub fn join(&self, id: u32, tap: &[f32], from: Tapped) -> Vec<f32> {
         let mut token = vec![0.0; self.token_gain.len()];
-        self.embeddings.decode_row(id as usize, &mut token);
+        self.embeddings.decode_rows(id as usize, &mut token);
         let token = self.norm(&token, &self.token_gain);
         let hidden =
             self.tap_gains.as_ref().map_or_else(|| tap.to_vec(), |gains| self.norm(tap, &gains[from as usize]));

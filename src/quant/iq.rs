@@ -1,140 +1,157 @@
 //! Decoders for the IQ formats, whose codes pick entries of a codebook.
 
-use super::{codebook, f16_at, field, fill, groups, nibbles, u16_at, u32_at};
+use fearless_simd::prelude::*;
+use fearless_simd::{u32x8, u64x4};
 
-/// For each byte, its bits as factors: -1 where set. Looking them up is faster than testing each bit.
-static SIGNS: [[f32; 8]; 256] = {
-    let mut signs = [[1.0; 8]; 256];
-    let mut bit = 0;
-    while bit < 256 * 8 {
-        if (bit / 8) & (1 << (bit % 8)) != 0 {
-            signs[bit / 8][bit % 8] = -1.0;
-        }
-        bit += 1;
-    }
-    signs
-};
+use super::unit::{Codes, by_bits, for_units, looked_up, nibbles, scaled};
+use super::{codebook, f16_at, field, u16_at, u32_at};
 
 /// Scale, nibbles.
-pub fn iq4_nl(block: &[u8; 18], out: &mut [f32; 32]) {
-    four_bit_levels(&block[2..], f16_at(block, 0), out);
+#[inline(always)]
+pub fn iq4_nl<S: Simd>(simd: S, block: &[u8; 18], out: &mut [f32; 32]) {
+    scaled(looked_up(nibbles(simd, block, 2), codebook::IQ4), [f16_at(block, 0); 2], out);
 }
 
 /// Scale, the top two bits (2 bytes) and low nibbles (4) of a scale per 32 weights, nibbles (128).
-pub fn iq4_xs(block: &[u8; 136], out: &mut [f32; 256]) {
-    let scale = f16_at(block, 0);
-    for (group, out) in groups::<32>(out) {
-        let group_scale = field(block[4 + group / 2], 4, group % 2) | field(block[2 + group / 4], 2, group % 4) << 4;
-        four_bit_levels(&block[8 + 16 * group..][..16], scale * (f32::from(group_scale) - 32.0), out);
-    }
-}
-
 #[inline(always)]
-fn four_bit_levels(codes: &[u8], scale: f32, out: &mut [f32; 32]) {
-    let levels = codebook::IQ4.map(|level| f32::from(level.cast_signed()));
-    nibbles(codes, out, |code, _| scale * levels[usize::from(code)]);
+pub fn iq4_xs<S: Simd>(simd: S, block: &[u8; 136], out: &mut [f32; 256]) {
+    let scale = f16_at(block, 0);
+    for_units!(unit, out => {
+        let code = field(block[4 + unit / 2], 4, unit % 2) | field(block[2 + unit / 4], 2, unit % 4) << 4;
+        let scale = scale * (f32::from(code) - 32.0);
+        scaled(looked_up(nibbles(simd, block, 8 + 16 * unit), codebook::IQ4), [scale; 2], out);
+    });
 }
 
 /// Scale, an index per 4 weights (64 bytes), their ninth bits (8), signs (32), a 4-bit scale per 32 weights (4).
-pub fn iq3_s(block: &[u8; 110], out: &mut [f32; 256]) {
+#[inline(always)]
+pub fn iq3_s<S: Simd>(simd: S, block: &[u8; 110], out: &mut [f32; 256]) {
     let scale = f16_at(block, 0);
-    for (group, out) in groups::<32>(out) {
-        let scale = scale * odd(field(block[106 + group / 2], 4, group % 2));
-        for (quad, out) in groups::<4>(out) {
-            let index = wide_index(block[2 + 8 * group + quad], field(block[66 + group], 1, quad));
-            signed_entry(codebook::IQ3_S, index, field(block[74 + 4 * group + quad / 2], 4, quad % 2), scale, out);
-        }
+    for (unit, out) in units(out) {
+        let index = |quad| wide_index(block[2 + 8 * unit + quad], field(block[66 + unit], 1, quad));
+        let scale = scale * odd(field(block[106 + unit / 2], 4, unit % 2));
+        scaled(signed(quads(simd, codebook::IQ3_S, index), u32_at(block, 74 + 4 * unit)), [scale; 2], out);
     }
 }
 
 /// Scale, an index per 4 weights (64 bytes), a word of signs and scale per 32 weights (32).
-pub fn iq3_xxs(block: &[u8; 98], out: &mut [f32; 256]) {
+#[inline(always)]
+pub fn iq3_xxs<S: Simd>(simd: S, block: &[u8; 98], out: &mut [f32; 256]) {
     let scale = f16_at(block, 0) * 0.25;
-    for (octet, out) in groups::<8>(out) {
-        let (signs, group_scale) = signs_and_scale(u32_at(block, 66 + octet / 4 * 4), octet % 4);
-        for (half, out) in groups::<4>(out) {
-            let index = usize::from(block[2 + 2 * octet + half]);
-            signed_entry(codebook::IQ3_XXS, index, field(signs, 4, half), scale * group_scale, out);
-        }
+    for (unit, out) in units(out) {
+        let (signs, unit_scale) = signs_and_scale(u32_at(block, 66 + 4 * unit));
+        let entries = quads(simd, codebook::IQ3_XXS, |quad| block[2 + 8 * unit + quad].into());
+        scaled(signed(entries, signs), [scale * unit_scale; 2], out);
     }
 }
 
 /// Scale, an index per 8 weights (32 bytes), signs (32), the indices' top two bits (8), a 4-bit scale per 16 (8).
-pub fn iq2_s(block: &[u8; 82], out: &mut [f32; 256]) {
+#[inline(always)]
+pub fn iq2_s<S: Simd>(simd: S, block: &[u8; 82], out: &mut [f32; 256]) {
     let scale = f16_at(block, 0) * 0.125;
-    for (octet, out) in groups::<8>(out) {
-        let index = wide_index(block[2 + octet], field(block[66 + octet / 4], 2, octet % 4));
-        let scale = scale * odd(field(block[74 + octet / 4], 4, octet / 2 % 2));
-        signed_entry(codebook::IQ2_S, index, block[34 + octet], scale, out);
+    for (unit, out) in units(out) {
+        let index = |octet| wide_index(block[2 + 4 * unit + octet], field(block[66 + unit], 2, octet));
+        let codes = signed(octets(simd, codebook::IQ2_S, index), u32_at(block, 34 + 4 * unit));
+        scaled(codes, nibble_scales(scale, block[74 + unit]), out);
     }
 }
 
 /// Scale, a 9-bit index and 7 signs per 8 weights (64 bytes), a 4-bit scale per 16 weights (8).
-pub fn iq2_xs(block: &[u8; 74], out: &mut [f32; 256]) {
+#[inline(always)]
+pub fn iq2_xs<S: Simd>(simd: S, block: &[u8; 74], out: &mut [f32; 256]) {
     let scale = f16_at(block, 0) * 0.125;
-    for (octet, out) in groups::<8>(out) {
-        let code = u16_at(block, 2 + 2 * octet);
-        let scale = scale * odd(field(block[66 + octet / 4], 4, octet / 2 % 2));
-        signed_entry(codebook::IQ2_XS, usize::from(code % 512), with_parity((code / 512) as u8), scale, out);
+    for (unit, out) in units(out) {
+        let code = |octet: usize| u16_at(block, 2 + 8 * unit + 2 * octet);
+        let entries = octets(simd, codebook::IQ2_XS, |octet| usize::from(code(octet) % 512));
+        let signs = with_parity((0..4).fold(0, |signs, octet| signs | u32::from(code(octet) / 512) << (8 * octet)));
+        scaled(signed(entries, signs), nibble_scales(scale, block[66 + unit]), out);
     }
 }
 
 /// Scale, then per 32 weights: four indices, and a word of signs and scale.
-pub fn iq2_xxs(block: &[u8; 66], out: &mut [f32; 256]) {
+#[inline(always)]
+pub fn iq2_xxs<S: Simd>(simd: S, block: &[u8; 66], out: &mut [f32; 256]) {
     let scale = f16_at(block, 0) * 0.125;
-    for (octet, out) in groups::<8>(out) {
-        let group = &block[2 + octet / 4 * 8..][..8];
-        let (signs, group_scale) = signs_and_scale(u32_at(group, 4), octet % 4);
-        signed_entry(codebook::IQ2_XXS, usize::from(group[octet % 4]), signs, scale * group_scale, out);
+    for (unit, out) in units(out) {
+        let (signs, unit_scale) = signs_and_scale(u32_at(block, 6 + 8 * unit));
+        let entries = octets(simd, codebook::IQ2_XXS, |octet| block[2 + 8 * unit + octet].into());
+        scaled(signed(entries, signs), [scale * unit_scale; 2], out);
     }
 }
 
 /// An index per 8 weights (32 bytes), a nibble each of its top three bits and its shift's sign (16), and four
 /// 16-bit words: a 3-bit scale per 16 weights, and on top a nibble of the block's scale.
-pub fn iq1_m(block: &[u8; 56], out: &mut [f32; 256]) {
-    let scale = f16_at(&[block[49] >> 4 | block[51] & 0xf0, block[53] >> 4 | block[55] & 0xf0], 0);
-    for (octet, out) in groups::<8>(out) {
-        let top = field(block[32 + octet / 2], 4, octet % 2);
-        let scale = scale * odd(three_bits(u16_at(block, 48 + octet / 8 * 2), octet / 2 % 4));
-        ternary_entry(wide_index(block[octet], top & 7), top >= 8, scale, out);
+#[inline(always)]
+pub fn iq1_m<S: Simd>(simd: S, block: &[u8; 56], out: &mut [f32; 256]) {
+    let scale = f16_at(&[block[49] >> 4 | block[51] & 0xf0, block[53] >> 4 | block[55] & 0xf0], 0) * 0.125;
+    for (unit, out) in units(out) {
+        let top = |octet: usize| field(block[32 + 2 * unit + octet / 2], 4, octet % 2);
+        let entries = octets(simd, codebook::IQ1, |octet| wide_index(block[4 * unit + octet], top(octet) & 7));
+        let down = (0..4).fold(0, |down, octet| down | (u32::from(top(octet) >> 3) * 0xff) << (8 * octet));
+        let scale = |half| scale * odd(three_bits(u16_at(block, 48 + unit / 2 * 2), unit % 2 * 2 + half));
+        scaled(eighths(entries, down), [scale(0), scale(1)], out);
     }
 }
 
 /// Scale, an index per 8 weights (32 bytes), and 16 bits per 32 weights: the top three bits of four indices, a
 /// 3-bit scale and the shift's sign.
-pub fn iq1_s(block: &[u8; 50], out: &mut [f32; 256]) {
-    let scale = f16_at(block, 0);
-    for (octet, out) in groups::<8>(out) {
-        let word = u16_at(block, 34 + octet / 4 * 2);
-        let index = wide_index(block[2 + octet], three_bits(word, octet % 4));
-        ternary_entry(index, word >= 0x8000, scale * odd(three_bits(word, 4)), out);
+#[inline(always)]
+pub fn iq1_s<S: Simd>(simd: S, block: &[u8; 50], out: &mut [f32; 256]) {
+    let scale = f16_at(block, 0) * 0.125;
+    for (unit, out) in units(out) {
+        let word = u16_at(block, 34 + 2 * unit);
+        let index = |octet| wide_index(block[2 + 4 * unit + octet], three_bits(word, octet));
+        let codes = eighths(octets(simd, codebook::IQ1, index), u32::from(word >> 15) * u32::MAX);
+        scaled(codes, [scale * odd(three_bits(word, 4)); 2], out);
     }
 }
 
 #[inline(always)]
-fn signed_entry<const N: usize>(codebook: &[u8], index: usize, signs: u8, scale: f32, out: &mut [f32; N]) {
-    let entry = codebook.as_chunks::<N>().0[index];
-    let signs = &SIGNS[usize::from(signs)];
-    fill(out, |i| scale * f32::from(entry[i]) * signs[i]);
+fn units(out: &mut [f32; 256]) -> impl Iterator<Item = (usize, &mut [f32; 32])> {
+    (0..8).zip(out.as_chunks_mut().0)
+}
+
+/// Four entries of eight values.
+#[inline(always)]
+fn octets<S: Simd>(simd: S, codebook: &[u8], index: impl Fn(usize) -> usize) -> Codes<S> {
+    u64x4::from_fn(simd, |octet| u64::from_ne_bytes(codebook.as_chunks().0[index(octet)])).bitcast()
+}
+
+/// Eight entries of four values.
+#[inline(always)]
+fn quads<S: Simd>(simd: S, codebook: &[u8], index: impl Fn(usize) -> usize) -> Codes<S> {
+    u32x8::from_fn(simd, |quad| u32::from_ne_bytes(codebook.as_chunks().0[index(quad)])).bitcast()
 }
 
 #[inline(always)]
-fn ternary_entry(index: usize, shift_down: bool, scale: f32, out: &mut [f32; 8]) {
-    let entry = codebook::IQ1.as_chunks::<8>().0[index];
-    let shift = 0.125 - 0.25 * f32::from(shift_down);
-    fill(out, |i| scale * (f32::from(entry[i].cast_signed()) + shift));
+fn signed<S: Simd>(entries: Codes<S>, signs: u32) -> Codes<S> {
+    by_bits(signs, 0 - entries, entries)
 }
 
-/// From a word of four times 7 signs and a 4-bit scale: one octet's signs, and the scale.
+/// Ternary values in eighths, each shifted by one: down where its bit is set, and else up.
 #[inline(always)]
-fn signs_and_scale(word: u32, octet: usize) -> (u8, f32) {
-    (with_parity((word >> (7 * octet)) as u8 & 127), odd((word >> 28) as u8))
+fn eighths<S: Simd>(entries: Codes<S>, down: u32) -> Codes<S> {
+    by_bits(down, (entries << 3) - 1, (entries << 3) + 1)
 }
 
-/// Adds the eighth sign, which makes the number of negative weights even.
+/// From a word of four times 7 signs and a 4-bit scale.
 #[inline(always)]
-fn with_parity(signs: u8) -> u8 {
-    signs | (signs.count_ones() as u8 & 1) << 7
+fn signs_and_scale(word: u32) -> (u32, f32) {
+    let spread = word & 0x7f | word << 1 & 0x7f00 | word << 2 & 0x7f_0000 | word << 3 & 0x7f00_0000;
+    (with_parity(spread), odd((word >> 28) as u8))
+}
+
+/// Adds to each byte the eighth sign, which makes its number of negative weights even.
+#[inline(always)]
+fn with_parity(signs: u32) -> u32 {
+    let folded = signs ^ signs << 4;
+    let folded = folded ^ folded << 2;
+    signs | (folded ^ folded << 1) & 0x8080_8080
+}
+
+#[inline(always)]
+fn nibble_scales(scale: f32, codes: u8) -> [f32; 2] {
+    [scale * odd(codes & 15), scale * odd(codes >> 4)]
 }
 
 /// Group scales stand for the odd numbers.

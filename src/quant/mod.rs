@@ -8,8 +8,11 @@ mod iq;
 mod k;
 mod random;
 mod simple;
+mod unit;
 
 use std::fmt;
+
+use fearless_simd::{Level, dispatch};
 
 pub use encode::encode_q8_0;
 use random::Scale;
@@ -57,7 +60,19 @@ macro_rules! formats {
             /// # Panics
             /// If `bytes` and `out` do not hold the same whole number of blocks.
             pub fn decode(self, bytes: &[u8], out: &mut [f32]) {
-                match self { $(Self::$name => decode_blocks::<$bytes, $weights>(bytes, out, $decoder),)* }
+                self.decode_with(Level::new(), bytes, out);
+            }
+
+            fn decode_with(self, level: Level, bytes: &[u8], out: &mut [f32]) {
+                match self {
+                    $(Self::$name => dispatch!(level, simd => {
+                        for (block, out) in blocks::<$bytes, $weights>(bytes, out) {
+                            #[cfg(target_arch = "x86_64")]
+                            fetch_ahead(block);
+                            $decoder(simd, block, out);
+                        }
+                    }),)*
+                }
             }
 
             const fn scale(self) -> Scale {
@@ -148,17 +163,27 @@ impl UnsupportedFormat {
     }
 }
 
-/// Blocks are arrays, so that the decoders' bounds checks fold away and their loops vectorise.
-fn decode_blocks<const BYTES: usize, const WEIGHTS: usize>(
-    bytes: &[u8],
-    out: &mut [f32],
-    decoder: impl Fn(&[u8; BYTES], &mut [f32; WEIGHTS]),
-) {
+/// Blocks are arrays, so that the decoders' bounds checks fold away.
+#[inline(always)]
+fn blocks<'a, const BYTES: usize, const WEIGHTS: usize>(
+    bytes: &'a [u8],
+    out: &'a mut [f32],
+) -> impl Iterator<Item = (&'a [u8; BYTES], &'a mut [f32; WEIGHTS])> {
     let (blocks, spare_bytes) = bytes.as_chunks();
     let (outs, spare_weights) = out.as_chunks_mut();
     assert!(blocks.len() == outs.len() && spare_bytes.is_empty() && spare_weights.is_empty(), "not whole blocks");
-    for (block, out) in blocks.iter().zip(outs) {
-        decoder(block, out);
+    blocks.iter().zip(outs)
+}
+
+/// Asks for the bytes two pages after `block`, which later calls will want. x86 cores fetch ahead only within a page.
+#[inline(always)]
+#[cfg(target_arch = "x86_64")]
+fn fetch_ahead<const BYTES: usize>(block: &[u8; BYTES]) {
+    // A prefetch for every number would keep a row of plain floats from vectorising.
+    for line in (0..BYTES).step_by(64).filter(|_| BYTES > 4) {
+        use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
+        // SAFETY: every x86-64 has SSE, and a prefetch may name any address.
+        unsafe { _mm_prefetch::<_MM_HINT_T0>(block.as_ptr().wrapping_add(8192 + line).cast()) };
     }
 }
 
@@ -174,8 +199,16 @@ fn u32_at(block: &[u8], at: usize) -> u32 {
 
 #[inline(always)]
 fn f16_at(block: &[u8], at: usize) -> f32 {
-    // Unlike `to_f32`, this inlines: it does not ask for the CPU's features on every call.
-    half::f16::from_bits(u16_at(block, at)).to_f32_const()
+    // A tensor's scales lie close together, so this is one load from the nearest cache.
+    static HALVES: [f32; 1 << 16] = {
+        let (mut all, mut bits) = ([0.0; 1 << 16], 0);
+        while bits < all.len() {
+            all[bits] = half::f16::from_bits(bits as u16).to_f32_const();
+            bits += 1;
+        }
+        all
+    };
+    HALVES[usize::from(u16_at(block, at))]
 }
 
 /// Field `index` of `byte`, which is cut into fields of `width` bits from the lowest.
@@ -184,40 +217,18 @@ fn field(byte: u8, width: usize, index: usize) -> u8 {
     (byte >> (width * index)) & ((1 << width) - 1)
 }
 
-/// Sets each weight to a function of its index.
-#[inline(always)]
-fn fill<const N: usize>(out: &mut [f32; N], weight: impl Fn(usize) -> f32) {
-    for (i, out) in out.iter_mut().enumerate() {
-        *out = weight(i);
-    }
-}
-
-/// The consecutive groups of `N` weights, numbered.
-#[inline(always)]
-fn groups<const N: usize>(out: &mut [f32]) -> impl Iterator<Item = (usize, &mut [f32; N])> {
-    out.as_chunks_mut().0.iter_mut().enumerate()
-}
-
-/// Decodes 32 weights from 16 bytes: first the low nibbles, then the high ones. `weight` takes (nibble, index).
-#[inline(always)]
-fn nibbles(codes: &[u8], out: &mut [f32; 32], weight: impl Fn(u8, usize) -> f32) {
-    for (half, out) in groups::<16>(out) {
-        fill(out, |i| weight(field(codes[i], 4, half), 16 * half + i));
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
 
     #[test]
     fn decoders_give_the_bits_that_ggml_gives() {
-        for format in Format::ALL {
+        for (format, level) in Format::ALL.into_iter().flat_map(|it| [(it, Level::new()), (it, Level::baseline())]) {
             for noise in [false, true] {
                 let (bytes, expected) = fixtures::read(format, noise);
                 let misaligned = [&[0], &bytes[..]].concat();
                 let mut decoded = vec![f32::NAN; expected.len()];
-                format.decode(&misaligned[1..], &mut decoded);
+                format.decode_with(level, &misaligned[1..], &mut decoded);
                 for (i, (got, want)) in decoded.iter().zip(&expected).enumerate() {
                     assert_eq!(got.to_bits(), want.to_bits(), "{format}, noise {noise}, weight {i}: {got} for {want}");
                 }

@@ -38,13 +38,7 @@ impl Tokenizer {
     /// # Errors
     /// If the file has no tokenizer, a damaged one, or one of a kind that is not supported.
     pub fn from_gguf(gguf: &Gguf) -> Result<Self> {
-        match gguf.optional::<&str>("tokenizer.ggml.model")? {
-            Some("gpt2") => {}
-            None | Some("none" | "no_vocab") => return Err(gguf.error("has no tokenizer, so it cannot take text")),
-            Some(other) => {
-                return Err(gguf.error(format!("the tokenizer `{other}` is not supported, only byte-level BPE")));
-            }
-        }
+        let splitter = splitter(gguf)?;
         let tokens: Vec<&str> = gguf.required("tokenizer.ggml.tokens")?;
         let types: Vec<i32> = gguf.optional("tokenizer.ggml.token_type")?.unwrap_or_else(|| vec![1; tokens.len()]);
         if types.len() != tokens.len() {
@@ -80,7 +74,12 @@ impl Tokenizer {
         } else {
             None
         };
-        Ok(Self { merger: merger(gguf, vocab)?, added_words, markers, bytes, bos, ends })
+        Ok(Self { merger: merger(gguf, splitter, vocab)?, added_words, markers, bytes, bos, ends })
+    }
+
+    /// Whether the file has a tokenizer of a kind that is supported. Unlike building it, this takes no time.
+    pub(crate) fn check_kind(gguf: &Gguf) -> Result<()> {
+        splitter(gguf).map(drop)
     }
 
     /// The ids of plain text. Text that looks like a marker stays text.
@@ -168,9 +167,19 @@ pub(super) fn token_in_role(gguf: &Gguf, role: &str, tokens: usize) -> Result<Op
     }
 }
 
+fn splitter(gguf: &Gguf) -> Result<&'static Splitter> {
+    match gguf.optional::<&str>("tokenizer.ggml.model")? {
+        Some("gpt2") => {}
+        None | Some("none" | "no_vocab") => return Err(gguf.error("has no tokenizer, so it cannot take text")),
+        Some(other) => {
+            return Err(gguf.error(format!("the tokenizer `{other}` is not supported, only byte-level BPE")));
+        }
+    }
+    Splitter::named(gguf.required("tokenizer.ggml.pre")?).map_err(|cause| gguf.error(cause))
+}
+
 /// Normalises, splits and merges. It is given no markers, so that no text can become one.
-fn merger(gguf: &Gguf, vocab: Vocab) -> Result<tokenizers::Tokenizer> {
-    let splitter = Splitter::named(gguf.required("tokenizer.ggml.pre")?).map_err(|cause| gguf.error(cause))?;
+fn merger(gguf: &Gguf, splitter: &Splitter, vocab: Vocab) -> Result<tokenizers::Tokenizer> {
     for key in ["tokenizer.ggml.normalizer.lowercase", "tokenizer.ggml.normalizer.strip_accents"] {
         if gguf.optional(key)? == Some(true) {
             return Err(gguf.error(format!("`{key}` is not supported")));

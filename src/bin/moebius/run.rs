@@ -60,7 +60,7 @@ impl Run {
         let piped = Piped::watch();
         let (device, file) = setup.open(&self.model)?;
         // These can fail, which should not wait for the weights.
-        file.tokenizer()?;
+        file.check_tokenizer()?;
         if !self.raw {
             file.template()?;
         }

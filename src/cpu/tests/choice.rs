@@ -87,3 +87,29 @@ fn the_filters_keep_what_a_sort_would() {
         assert_eq!(BTreeSet::from_iter(drawn), expected, "{logits:?} {sampling:?}");
     }
 }
+
+#[test]
+fn passing_over_blocks_changes_no_draw() {
+    use crate::executor::scramble;
+    let mut rng = Rng::with_seed(2);
+    for position in 0..300 {
+        let spread = [0.01, 0.3, 3.0][position % 3];
+        let logits: Vec<f32> =
+            (0..rng.usize(1..3000)).map(|_| f32::from(rng.u8(..)) * rng.f32().sqrt() * spread).collect();
+        let mut order = Vec::from_iter(0..logits.len() as u32);
+        order.sort_by(|&a, &b| logits[b as usize].total_cmp(&logits[a as usize]));
+        let top_k = [0, 1, 7, 40, 900][position % 5];
+        assert_eq!(crate::cpu::likeliest(&logits, top_k), order[..top_k.min(order.len())]);
+
+        let sampling = Sampling { top_k: top_k as u32, temperature: 4.0, ..PLAIN };
+        let last = order.get(top_k.wrapping_sub(1)).map_or(f32::MIN, |&id| logits[id as usize]);
+        let [first_key, second_key] = sampling.keys(position);
+        let score = |id: u32| {
+            let uniform =
+                (f64::from(scramble(scramble(id ^ first_key).wrapping_add(second_key))) + 0.5) / 2f64.powi(32);
+            f64::from(logits[id as usize]) / 4.0 - (-(-uniform).ln_1p()).ln()
+        };
+        let kept = order.into_iter().filter(|&id| logits[id as usize] >= last);
+        assert_eq!(sample(&logits, &sampling, position), kept.max_by(|&a, &b| score(a).total_cmp(&score(b))));
+    }
+}

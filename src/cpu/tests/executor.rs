@@ -13,8 +13,12 @@ use crate::models::{self, fixtures};
 const STATEFUL: [&str; 2] = ["gpt-oss", "qwen4exp"];
 
 fn executor(name: &str) -> CpuExecutor {
+    CpuExecutor::new(graph(name))
+}
+
+fn graph(name: &str) -> Arc<crate::graph::Graph> {
     let gguf = Gguf::open(&fixtures::write(name, tempfile::tempdir().unwrap().path())).unwrap();
-    CpuExecutor::new(Arc::new(models::build(&gguf).unwrap().graph))
+    Arc::new(models::build(&gguf).unwrap().graph)
 }
 
 /// Tokens of one of several texts.
@@ -62,6 +66,25 @@ fn neither_neighbours_nor_threads_nor_a_skipped_head_change_a_bit() {
 }
 
 #[test]
+fn the_fast_executor_is_close_to_the_oracle_and_has_the_same_bits_in_chunks() {
+    for name in ["granitemoe-shared", "gpt-oss-merged", "qwen3next-merged", "qwen4exp"] {
+        let mut fast = CpuExecutor::fast(graph(name));
+        let all = Vec::from_iter((0..23).map(|position| token(0, position, 11 * position as u32)));
+        let alone = Vec::from_iter(all.iter().flat_map(|&token| logits(&mut fast, vec![token])));
+        assert!(fast.run(window(all.clone(), Want::Values)).unwrap().values == alone, "{name}");
+        let last = &alone[22 * fixtures::VOCABULARY..];
+        let expected = [vec![None; 22], vec![crate::cpu::sample(last, &all[22].sampling, 22)]].concat();
+        assert_eq!(fast.run(window(all.clone(), Want::Samples)).unwrap().samples, expected);
+
+        // Most of the error comes from the odd key or value that rounds to another f16.
+        let exact = logits(&mut executor(name), all);
+        let error: f32 = alone.iter().zip(&exact).map(|(a, b)| (a - b).powi(2)).sum();
+        let error = (error / exact.iter().map(|x| x * x).sum::<f32>()).sqrt();
+        assert!(error < 1e-4, "{name}: {error}");
+    }
+}
+
+#[test]
 fn only_plain_attention_rewinds() {
     let mut plain = executor("qwen3moe");
     let straight = logits(&mut plain, tokens(0, 0, 0..8));
@@ -95,8 +118,9 @@ fn faulty_windows_are_refused_and_change_nothing() {
     let expected = logits(&mut executor, tokens(0, 0, 0..3));
     logits(&mut executor, tokens(0, 0, 0..2));
     let faults = [
-        (vec![], "1 to 8 tokens"),
-        (tokens(0, 0, 0..9), "1 to 8 tokens"),
+        (vec![], "1 to 128 tokens"),
+        (tokens(0, 0, 0..129), "1 to 128 tokens"),
+        ([tokens(0, 0, 0..8), tokens(0, 1, 0..1)].concat(), "1 to 8 tokens"),
         (tokens(0, MAX_SEQUENCES, 0..1), "sequence 8"),
         (tokens(0, 0, 3..4), "position 3"),
         (vec![token(0, 0, 1), token(0, 2, 1)], "position 2"),

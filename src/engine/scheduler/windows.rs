@@ -174,6 +174,7 @@ impl Scheduler<'_> {
     pub(super) fn land(&mut self) {
         let Some(flight) = self.flights.pop_front() else { return };
         let start = Instant::now();
+        self.running.iter_mut().for_each(|(_, job)| job.prepare());
         let output = match self.executor.wait() {
             Ok(output) => output,
             Err(error) => {

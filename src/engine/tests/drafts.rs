@@ -116,7 +116,7 @@ fn the_taps_of_a_chunk_are_those_of_its_last_tokens() {
     let [expected, found] = DEVICES.map(|device| {
         let mut graph = crate::models::build(&file.gguf).unwrap().graph;
         graph.tap = graph.hidden;
-        let mut executor = Device::open(&device, &options).unwrap().load(graph, None, &options, &mut |_| {}).unwrap();
+        let mut executor = opened(&device).load(graph, Default::default(), &options, &mut |_| {}).unwrap();
         let token = |(position, id)| Token { id: Id::Known(id), sequence: 0, position, sampling: Sampling::GREEDY };
         let tokens = Vec::from_iter((0..).zip(ids(TAPPED_TOKENS + 3, 1)).map(token));
         let windows = tokens.chunks(if device == DeviceChoice::Cpu { 1 } else { tokens.len() });

@@ -261,5 +261,5 @@ fn the_bench_refuses_what_it_cannot_measure() {
 
     let (file, options) = open(&granite(), None);
     let mut stack = MoeStack::load(&file, model.device(), &options, &mut |_| {}).unwrap();
-    assert_eq!(refusal(stack.time(9, method)), "a window holds 1 to 8 tokens, not 9");
+    assert_eq!(refusal(stack.time(129, method)), "a window holds 1 to 128 tokens, not 129");
 }

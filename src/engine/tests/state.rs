@@ -99,6 +99,15 @@ fn a_recurrent_model_resumes_at_an_edited_message() {
 }
 
 #[test]
+fn a_short_turn_deep_in_a_recurrent_chat_is_read_in_one_pass() {
+    let mut chat = on_cpu(&Fixture::new("qwen35moe")).chat();
+    let prompt = ids(640 + 30, 1);
+    let mut reused = |length| generate(&mut chat, &prompt[..length], &seeded(1)).1.reused;
+    // Repeating a turn shows where its checkpoint is. One of 10 tokens gets none, and one of 20 does.
+    assert_eq!([640, 650, 650, 670, 670].map(&mut reused), [0, 640, 640, 650, 669]);
+}
+
+#[test]
 fn old_states_go_when_the_budget_is_full_or_their_chat_is_dropped() {
     let (file, options) = open(&granite(), None);
     // A position takes 512 bytes.

@@ -57,7 +57,11 @@ impl Conversion {
             || vec![0.0; length],
             |weights, (out, row)| {
                 source.format.decode(&source.bytes()[self.source_row(row) * source_bytes..][..source_bytes], weights);
-                if let Some(weight) = weights.iter().find(|weight| !(0.0..=LARGEST_WEIGHT).contains(&weight.abs())) {
+                // Unlike the search, the fold vectorises.
+                let is_sound = |weight: &f32| weight.abs() <= LARGEST_WEIGHT;
+                if !weights.iter().fold(true, |all, weight| all & is_sound(weight))
+                    && let Some(weight) = weights.iter().find(|weight| !is_sound(weight))
+                {
                     return Err(format!("tensor {} is damaged: it holds the weight {weight}", source.name));
                 }
                 match entry.format {

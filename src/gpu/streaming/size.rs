@@ -16,10 +16,6 @@ impl Streamer {
         self.cache.division.bytes(&self.cache.slots())
     }
 
-    pub fn is_capped(&self) -> bool {
-        self.settings.memory.is_some()
-    }
-
     /// What the arena may take beside `others` bytes. Fails if the cap leaves it too little.
     pub fn room(&self, others: u64) -> Result<u64> {
         let (cap, least) = (self.settings.memory.unwrap_or(u64::MAX), self.least);

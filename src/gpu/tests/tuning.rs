@@ -12,7 +12,7 @@ fn tuned_tiles_are_cached_and_a_damaged_cache_is_ignored() {
         let settings = Settings { cache: Some(cache.path().to_owned()), ..Default::default() };
         let loaded = || GpuExecutor::new(gpu, graph.clone(), &settings, &mut |_| {}).unwrap();
 
-        let report = tune(gpu, graph.clone(), cache.path(), &mut |_| {}).unwrap();
+        let report = tune(gpu, graph.clone(), &Settings::default(), cache.path(), &mut |_| {}).unwrap();
         assert_eq!(report.iter().map(|tuned| tuned.tokens).collect::<Vec<_>>(), [1, 2, 4, 8]);
         for tuned in &report {
             assert_eq!(loaded().sites(tuned.tokens).unwrap()[0].1.to_string(), tuned.tile);
@@ -26,7 +26,7 @@ fn tuned_tiles_are_cached_and_a_damaged_cache_is_ignored() {
             std::fs::write(&path, damaged).unwrap();
             assert_eq!(loaded().sites(8).unwrap(), defaults);
         }
-        tune(gpu, graph.clone(), cache.path(), &mut |_| {}).unwrap();
+        tune(gpu, graph.clone(), &Settings::default(), cache.path(), &mut |_| {}).unwrap();
         assert!(!std::fs::read_to_string(&path).unwrap().contains("\"rows\": 77"));
     }
 }

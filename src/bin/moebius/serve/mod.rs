@@ -89,9 +89,10 @@ impl Serve {
         let defaults = ReplyOptions { max_tokens: self.max_tokens, ..self.sampling.options()? };
         let (listener, guard) = self.listen()?;
         let (device, file) = setup.open(&self.model)?;
-        file.tokenizer()?;
+        file.check_tokenizer()?;
         let name = file.path().file_stem().unwrap_or_default().to_string_lossy().into_owned();
         let model = load(file, &device, &LoadOptions { context: self.context, ..setup.options_for(&defaults) })?;
+        model.file().tokenizer()?;
         let server = Arc::new(Server {
             model,
             name,
