@@ -25,10 +25,14 @@ pub fn gguf(input: &[u8]) -> bool {
         FIXTURES.iter().map(|fixture| std::fs::read(fixture.write(folder.path())).unwrap()).collect()
     });
     let mut choices = Choices(input);
-    let mut bytes = choices.of(&FILES).clone();
+    let chosen = choices.below(FILES.len());
+    let mut bytes = FILES[chosen].clone();
     choices.damage(&mut bytes, HEADER_BYTES);
     let Ok(file) = Gguf::from_bytes(bytes) else { return false };
-    _ = (Tokenizer::from_gguf(&file).map(|tokenizer| tokenizer.encode_prompt("a b")), Template::from_gguf(&file));
+    // Building a tokenizer takes longer than all the rest.
+    if FIXTURES[chosen].keys.iter().any(|(key, sound)| key.starts_with("tokenizer.") && file.get(key) != Some(sound)) {
+        _ = (Tokenizer::from_gguf(&file).map(|tokenizer| tokenizer.encode_prompt("a b")), Template::from_gguf(&file));
+    }
     models::build(&file).map(|model| plan(&file, &model)).is_ok()
 }
 

@@ -70,6 +70,11 @@ pub fn is_input(file: &str) -> bool {
         || file.split_once('/').is_some_and(|(folder, _)| folder == TEMPLATE_FOLDER)
 }
 
+/// Without the byte-order mark that an editor on Windows may have added.
+fn read_text(path: &Path) -> Result<String> {
+    Ok(fs::read_to_string(path).map_err(Error::io(path))?.trim_start_matches('\u{feff}').to_owned())
+}
+
 fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T> {
-    serde_json::from_slice(&fs::read(path).map_err(Error::io(path))?).map_err(|error| Error::model(path, error))
+    serde_json::from_str(&read_text(path)?).map_err(|error| Error::model(path, error))
 }

@@ -81,7 +81,9 @@ fn chat_templates_are_found_wherever_they_are_saved() {
         })
     };
     let in_files = |folder: &Path| {
-        fs::write(folder.join("chat_template.jinja"), "a").unwrap();
+        fs::write(folder.join("chat_template.jinja"), "\u{feff}a").unwrap();
+        let config = fs::read_to_string(folder.join(CONFIG)).unwrap();
+        fs::write(folder.join(CONFIG), format!("\u{feff}{config}")).unwrap();
         fs::create_dir(folder.join(TEMPLATE_FOLDER)).unwrap();
         fs::write(folder.join(TEMPLATE_FOLDER).join("tool_use.jinja"), "b").unwrap();
     };

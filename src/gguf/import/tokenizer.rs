@@ -1,7 +1,6 @@
 //! A checkpoint's tokenizer and chat templates, as GGUF metadata.
 
 use std::collections::{BTreeMap, HashMap};
-use std::fs;
 use std::path::Path;
 
 use serde::Deserialize;
@@ -189,7 +188,7 @@ fn template_keys(folder: &Path, settings: &Json) -> Result<Keys> {
         }
     }
     for (name, path) in files.into_iter().filter(|(_, path)| path.exists()) {
-        templates.insert(name, fs::read_to_string(&path).map_err(Error::io(&path))?);
+        templates.insert(name, super::read_text(&path)?);
     }
 
     let key = "tokenizer.chat_template";
