@@ -1,7 +1,7 @@
 //! For tests and fuzzers: what every plan must keep to, whatever the model.
 
 use super::launch::prompt::{self, MAX_CHUNK, Shape};
-use super::plan::{Extent, MatrixUnit, Plan, Target};
+use super::plan::{Extent, MatrixUnit, Plan, Streams, Target};
 use super::tiles::{Class, Tiles};
 use crate::executor::MAX_WINDOW;
 use crate::graph::Graph;
@@ -15,7 +15,8 @@ pub const APPLE: Target =
 /// Planning may fail, but a plan that is made and fits its bindings must fit a dispatch too.
 pub fn assert_can_be_planned(graph: &Graph) {
     let tiles = Tiles::default();
-    for target in [APPLE, Target { class: Class::Wide, matrices: MatrixUnit::LARGE, ..APPLE }] {
+    let streams = Some(Streams { bonus: None, prefetch: true });
+    for target in [Target { streams, ..APPLE }, Target { class: Class::Wide, matrices: MatrixUnit::LARGE, ..APPLE }] {
         for tokens in [1, MAX_WINDOW, MAX_CHUNK] {
             let extent = Extent { tokens, depth: DEPTH };
             let plan = match tokens {
