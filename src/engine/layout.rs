@@ -59,7 +59,6 @@ pub(super) fn plan_for(device: &Device, needs: Needs, options: &LoadOptions) -> 
 pub(super) fn settings(plan: Option<&MemoryPlan>, file: &ModelFile, options: &LoadOptions) -> Settings {
     let memory = plan.map(|plan| plan.budget - plan.draft_block);
     let streaming = plan.and_then(|plan| plan.expert_cache).map(|bytes| Streaming {
-        memory,
         bonus: options.moce,
         profile: Some(options.cache.join("usage").join(format!("{:016x}", hash_keys(&file.gguf).digest()))),
         ..Streaming::new(bytes)

@@ -25,8 +25,6 @@ pub use usage::Usage;
 pub struct Streaming {
     /// The most bytes of experts on the device; at least [`Footprint::least`].
     pub arena: u64,
-    /// A cap on all of an executor's device memory, within which the arena gives way to states and scratch.
-    pub memory: Option<u64>,
     /// Cache-aware routing: added to the scores of resident experts after the first three ranks. It changes the output.
     pub bonus: Option<f32>,
     /// Whether to read the experts that the next layer is likely to want.
@@ -38,8 +36,8 @@ pub struct Streaming {
 }
 
 impl Streaming {
-    /// Lossless, with prefetching, no cap and no profile.
+    /// Lossless, with prefetching and no profile.
     pub fn new(arena: u64) -> Self {
-        Self { arena, memory: None, bonus: None, prefetch: true, profile: None, disturbance: None }
+        Self { arena, bonus: None, prefetch: true, profile: None, disturbance: None }
     }
 }

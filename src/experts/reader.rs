@@ -217,7 +217,8 @@ impl Shared {
                     worked = Some(Instant::now());
                 }
                 None if worked.is_none_or(|worked| worked.elapsed() >= self.medium.spin) => thread::park(),
-                _ => std::hint::spin_loop(),
+                // Rarely enough to leave the core to a thread that shares it.
+                _ => (0..16).for_each(|_| std::hint::spin_loop()),
             }
         }
     }

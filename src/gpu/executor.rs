@@ -36,10 +36,10 @@ pub struct Settings {
     pub shaders: Option<PathBuf>,
     /// For tests: kernels keep their bounds checks, outputs start as NaN, and writes past a buffer's end fail.
     pub guarded: bool,
+    /// A cap on all of the executor's memory. What would pass it is refused, unless an arena can give way.
+    pub memory: Option<u64>,
     /// Without it, all experts are resident.
     pub streaming: Option<Streaming>,
-    /// The most bytes of a resident model: states and scratch that would pass it are refused.
-    pub memory: Option<u64>,
 }
 
 pub struct GpuExecutor {
@@ -51,6 +51,7 @@ pub struct GpuExecutor {
     /// Away while it runs a window.
     pub(super) streamer: Option<Streamer>,
     pub(super) cap: Option<u64>,
+    pub(super) windows_since_chunk: usize,
     pace: Pace,
     guarded: bool,
     serial: u32,
@@ -85,19 +86,20 @@ impl GpuExecutor {
         let streaming = settings.streaming.as_ref().filter(|_| !layers.is_empty());
         gpu.target.streams = streaming.map(|it| Streams { bonus: it.bonus, prefetch: it.prefetch });
         let (plan, others) = (launch::plan(&graph, gpu.target, &tiles, 1)?, Footprint::of(&graph).others);
-        let streamer = streaming.map(|it| Streamer::new(&gpu, layers, it, others, settings.guarded)).transpose()?;
+        let cap = settings.memory.unwrap_or(u64::MAX);
+        let streamer = streaming.map(|it| Streamer::new(&gpu, layers, it, cap, others, settings.guarded)).transpose()?;
 
-        let (arena, mut weights) = (streamer.as_ref().map_or(Ok(0), |it| it.first_bytes(others))?, 0);
+        let (arena, mut weights) = (streamer.as_ref().map_or(0, Streamer::first_bytes), 0);
         let kernels = Kernels::new(settings.shaders.clone(), tiles);
         let mut executor = Self::for_plan(&gpu, graph, &plan, kernels, settings.guarded, &mut |uploaded| {
             weights = uploaded.total;
             progress(Progress { total: weights + arena, ..uploaded });
         })?;
-        executor.cap = streaming.map_or(settings.memory, |streaming| streaming.memory);
+        executor.cap = settings.memory;
         if let Some(mut streamer) = streamer {
-            let (others, total) = (executor.memory().total(), weights + arena);
+            let (spare, total) = (cap.saturating_sub(executor.memory().total()), weights + arena);
             let mut tell = |done| progress(Progress { stage: Stage::Load, done, total });
-            executor.buffers.experts.arena = Some(streamer.open(others, &mut |read| tell(weights + read))?);
+            executor.buffers.experts.arena = Some(streamer.open(spare, &mut |read| tell(weights + read))?);
             executor.streamer = Some(streamer);
             tell(total);
         }
@@ -121,6 +123,7 @@ impl GpuExecutor {
             kernels,
             streamer: None,
             cap: None,
+            windows_since_chunk: 0,
             pace: Pace::new(gpu.target),
             guarded,
             serial: 0,
@@ -134,8 +137,8 @@ impl GpuExecutor {
     }
 
     pub fn memory(&self) -> Memory {
-        let (experts, trays) = self.streamer.as_ref().map_or((0, 0), |it| (it.bytes(), it.tray_bytes(false)));
-        let scratch = self.kernels.scratch_bytes() + self.buffers.inputs.size() + trays;
+        let experts = self.streamer.as_ref().map_or(0, Streamer::bytes);
+        let scratch = self.kernels.scratch_bytes() + self.buffers.inputs.size() + self.tray_bytes(false);
         Memory { weights: self.buffers.fixed.bytes(), experts, state: self.buffers.states.bytes(), scratch }
     }
 

@@ -72,8 +72,11 @@ pub struct Plan {
 /// The launches at which a window may have to wait for experts.
 #[derive(Clone, Copy, Debug)]
 pub struct Stop {
+    /// Routes and admits at once, in place of all from the next launch up to `admit`.
+    pub joined: usize,
     /// Follows the route. From here up to `admit`, launches only guess the next layer's choice.
     pub guess: usize,
+    /// Where a submission can begin, with a fresh slot map.
     pub admit: usize,
     /// The first that needs all of the layer's experts.
     pub combine: usize,
@@ -165,7 +168,7 @@ pub enum ExpertResource {
     Row(usize),
     /// The slots of a chunk's current wave.
     Wave,
-    /// `Halt` in `wgsl/streaming/admit.wgsl`.
+    /// `Halt` in `wgsl/streaming/slots.wgsl`.
     Halt,
     /// One of its first two words.
     Halted { earlier: bool },

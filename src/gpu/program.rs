@@ -19,8 +19,6 @@ use crate::Result;
 use crate::executor::{MAX_WINDOW, Want};
 use crate::graph::Graph;
 
-/// What a chunk's scratch may take, leaving a little of 1 GiB for its inputs and the windows' programs.
-const CHUNK_SCRATCH: usize = 896 << 20;
 /// The key of the one program for chunks, which gives way to a larger one when that is needed.
 const CHUNKS: usize = usize::MAX;
 
@@ -29,7 +27,7 @@ pub struct Kernels {
     tiles: Tiles,
     pub(super) pipelines: Pipelines,
     programs: HashMap<usize, Program>,
-    /// The scratch of each shape of program, if it is within bounds.
+    /// The scratch of each shape of program, if it can be bound.
     costs: HashMap<Shape, Option<u64>>,
 }
 
@@ -146,7 +144,7 @@ impl Kernels {
         self.programs.remove(&CHUNKS);
     }
 
-    /// The bytes of a program for this run, unless its scratch is out of bounds.
+    /// The bytes of a program for this run, unless a buffer of it would exceed a binding.
     pub(super) fn cost(&mut self, gpu: &Gpu, graph: &Graph, run: Run) -> Option<u64> {
         let shape = run.shape(graph);
         *self.costs.entry(shape).or_insert_with(|| {
@@ -155,8 +153,7 @@ impl Kernels {
                 false => launch::plan(graph, gpu.target, &self.tiles, shape.capacity),
             };
             let (_, sizes) = plan.ok()?.pack_scratch();
-            let is_within = sizes.iter().sum::<usize>() <= CHUNK_SCRATCH
-                && sizes.iter().all(|size| size + PADDING <= gpu.target.binding_limit);
+            let is_within = sizes.iter().all(|size| size + PADDING <= gpu.target.binding_limit);
             let sizes = sizes.iter().map(|size| (size + PADDING).next_multiple_of(16));
             is_within.then(|| (sizes.sum::<usize>() + Inputs::new(graph, shape.capacity).size) as u64)
         })

@@ -62,7 +62,7 @@ impl Library {
         let failed = |cause: String| Error::Device(format!("kernel {kernel}: {cause}"));
         let rendered = self.0.get_template(kernel).and_then(|template| template.render(Serde(parameters)));
         let rendered =
-            rendered.and_then(|source| if parameters["halts"] == true { self.halting(&source) } else { Ok(source) });
+            rendered.and_then(|source| if parameters["halts"] == true { self.halting(&source, parameters["admits"] == true) } else { Ok(source) });
         let source = rendered.map_err(|error| failed(format!("{error:#}")))?;
         let mut module =
             naga::front::wgsl::parse_str(&source).map_err(|error| failed(error.emit_to_string(&source)))?;
@@ -81,10 +81,10 @@ impl Library {
     }
 
     /// A kernel's source, made to do nothing while a window waits for experts.
-    fn halting(&self, source: &str) -> Result<String, minijinja::Error> {
+    fn halting(&self, source: &str, admits: bool) -> Result<String, minijinja::Error> {
         let main = source.rfind("fn main(").unwrap_or(0);
         let (head, body) = source.split_at(source[main..].find('{').map_or(0, |brace| main + brace + 1));
-        self.0.get_template("streaming/halt.wgsl")?.render(minijinja::context! { head, body })
+        self.0.get_template("streaming/halt.wgsl")?.render(minijinja::context! { head, body, admits })
     }
 
     /// With `checked`, the kernel keeps wgpu's bounds and loop checks.

@@ -64,6 +64,12 @@ impl Submitter<'_> {
         encoder
     }
 
+    /// For when the end of the plan is to be submitted again. The first buffer is about to be mapped.
+    pub fn renew_readback(&mut self) -> Result<()> {
+        self.readback = Readback::new(&self.executor.gpu, self.readback.buffer.size() as usize)?;
+        Ok(())
+    }
+
     /// Submits commands whose launches all come before `end`.
     pub fn submit(&mut self, commands: wgpu::CommandBuffer, end: usize) -> Result<wgpu::SubmissionIndex> {
         if self.pause.take_if(|pause| *pause < end).is_some() {

@@ -5,6 +5,9 @@
 #set kept = tokens
 #set span = 128
 #include "moe/choose.wgsl"
+#if admits is defined
+  #include "streaming/slots.wgsl"
+#endif
 
 var<storage, read_write> groups: array<Group>; // [tokens][TOP_K]
 // Per expert: a bit for each token that chose it, and a nibble for its rank there. Their order does not matter.
@@ -45,4 +48,7 @@ fn main(@builtin(local_invocation_index) thread: u32) {
     if countOneBits(all & ((1u << token) - 1)) % {{group_size}} != 0 { group.count = 0; }
 #endif
     if works { groups[thread] = group; }
+#if admits is defined
+    if works { admit(thread, group, false); }
+#endif
 }

@@ -209,6 +209,10 @@ fn per_token(across: usize) -> impl Fn(Extent) -> Work {
     move |extent| Work { grid: [across, extent.tokens, 1], bytes: 0 }
 }
 
+fn one_workgroup(_: Extent) -> Work {
+    Work { grid: [1, 1, 1], bytes: 0 }
+}
+
 /// Adds `more` to a kernel's parameters.
 fn merge(parameters: &mut Json, more: Json) {
     if let (Json::Object(parameters), Json::Object(more)) = (parameters, more) {

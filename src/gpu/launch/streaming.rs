@@ -2,7 +2,7 @@
 
 use serde_json::json;
 
-use super::{GROUP_WORDS, Planner, bindings};
+use super::{GROUP_WORDS, Planner, bindings, one_workgroup};
 use crate::experts::Layer;
 use crate::gpu::plan::{ExpertResource, Fixed, Launch, Resource, Stop, Sweep, Work};
 use crate::graph::{Finish, Moe, Op, Project, Projection, Value};
@@ -26,10 +26,6 @@ impl Planner<'_> {
     }
 
     fn admit(&mut self, op: &Moe, layer: usize, mut rest: Vec<Launch>) -> Result<()> {
-        let guess = self.launches.len();
-        if self.target.streams.is_some_and(|streams| streams.prefetch) {
-            self.guess(op, layer)?;
-        }
         let groups = self.scratch(op.top_k * GROUP_WORDS);
         for launch in &mut rest {
             redirect(launch, &Layer::of(op), layer);
@@ -44,18 +40,29 @@ impl Planner<'_> {
             rest.iter().flat_map(|launch| &launch.bindings).filter(|(_, it)| matches!(it, Resource::Scratch(_)));
         let kept: Vec<_> = scratch.map(|(_, resource)| ("kept".to_owned(), resource.clone())).collect();
         let mut bindings = bindings![
-            "routed" => Resource::from(ExpertResource::Routes(layer)),
+            "groups" => Resource::from(ExpertResource::Routes(layer)),
             "row" => Resource::from(ExpertResource::Row(layer)),
             "halt" => Resource::from(ExpertResource::Halt),
-            "groups" => groups,
+            "admitted" => groups,
         ];
         bindings.extend(kept.clone());
+
+        let joined = self.launches.len() - 1;
+        let route = &self.launches[joined];
+        let (mut parameters, both) = (route.parameters.clone(), [&route.bindings[..], &bindings].concat());
+        parameters["admits"] = true.into();
+        self.launch("route", route.kernel, parameters, both, one_workgroup);
+        self.launches.swap(joined, joined + 1);
+        let guess = self.launches.len();
+        if self.target.streams.is_some_and(|streams| streams.prefetch) {
+            self.guess(op, layer)?;
+        }
         let (admit, parameters) = (self.launches.len(), json!({ "experts": op.scores.width, "top_k": op.top_k }));
-        self.launch("admit", "streaming/admit.wgsl", parameters, bindings, |_| Work { grid: [1, 1, 1], bytes: 0 });
+        self.launch("admit", "streaming/admit.wgsl", parameters, bindings, one_workgroup);
         self.launches.append(&mut rest);
         let combine = self.launches.len() - 1;
         self.launches[combine].bindings.extend(kept);
-        self.stops.push(Stop { guess, admit, combine });
+        self.stops.push(Stop { joined, guess, admit, combine });
         Ok(())
     }
 

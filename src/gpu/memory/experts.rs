@@ -14,7 +14,7 @@ use crate::graph::MAX_TOP_K;
 
 /// A window's groups.
 const ROUTES_BYTES: usize = (4 * GROUP_WORDS * MAX_WINDOW * MAX_TOP_K).next_multiple_of(ALIGNMENT);
-/// `Halt` in `wgsl/streaming/admit.wgsl`.
+/// `Halt` in `wgsl/streaming/slots.wgsl`.
 const HALT_BYTES: usize = 2 * ALIGNMENT + 4 * MAX_WINDOW * MAX_TOP_K;
 
 pub struct ExpertBuffers {
@@ -26,7 +26,7 @@ pub struct ExpertBuffers {
 }
 
 pub struct Arena {
-    /// `Row` of `wgsl/streaming/admit.wgsl` for each layer, and then one for a wave.
+    /// `Row` of `wgsl/streaming/slots.wgsl` for each layer, and then one for a wave.
     pub table: wgpu::Buffer,
     pub row_bytes: usize,
     pub halt: wgpu::Buffer,

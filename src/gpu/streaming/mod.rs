@@ -8,6 +8,7 @@ mod window;
 use std::time::{Duration, Instant};
 
 use super::Gpu;
+use super::cap::within;
 use super::memory::{Arena, ExpertBuffers, PADDING, Readback};
 use super::submitter::Submitter;
 use crate::experts::{Cache, Division, ExpertCounts, Layer, Medium, Reader, Streaming};
@@ -49,14 +50,16 @@ pub struct Streamer {
 }
 
 impl Streamer {
-    /// Checks the settings against the `others` bytes that the executor will need, and allocates nothing.
-    pub fn new(gpu: &Gpu, layers: Vec<Layer>, settings: &Streaming, others: u64, guarded: bool) -> Result<Self> {
-        let arena = settings.arena.min(settings.memory.map_or(u64::MAX, |cap| cap.saturating_sub(others)));
-        let division = Division::new(&layers, arena, gpu.target.binding_limit - PADDING);
+    /// Checks the settings against the executor's `cap` and the `others` bytes that it will need. Allocates nothing.
+    pub fn new(gpu: &Gpu, layers: Vec<Layer>, settings: &Streaming, cap: u64, others: u64, guarded: bool) -> Result<Self> {
         let least = Division::new(&layers, 0, usize::MAX).least_bytes();
         if settings.arena < least {
             return Err(Error::Input(format!("the experts need at least {least} bytes, not {}", settings.arena)));
         }
+        let whole = layers.iter().map(|layer| (layer.experts * layer.expert_bytes()) as u64).sum();
+        let settings = Streaming { arena: settings.arena.min(whole), ..settings.clone() };
+        let arena = settings.arena.min(within(cap, others, least)?);
+        let division = Division::new(&layers, arena, gpu.target.binding_limit - PADDING);
         if settings.bonus.is_some_and(|bonus| !(0.0..=1e6).contains(&bonus)) {
             return Err(Error::Input("the bonus for resident experts must be from 0 to 1000000".into()));
         }
@@ -67,9 +70,8 @@ impl Streamer {
             log::debug!("{} was not read: {error}", path.display());
         }
         let medium = if gpu.shares_memory() { Medium::DISK } else { Medium::page_cache() };
-        let streamer = Self {
+        Ok(Self {
             gpu: gpu.clone(),
-            settings: settings.clone(),
             guarded,
             reader: Reader::open(&layers, medium, settings.disturbance.clone())?,
             pending: Vec::new(),
@@ -79,15 +81,15 @@ impl Streamer {
             trouble: 0.0,
             limit: u64::MAX,
             least,
-            fitted: 0,
+            fitted: arena,
             counts: ExpertCounts::default(),
             bytes_warmed: 0,
             unsaved: None,
             is_spoilt: false,
+            settings,
             cache,
             layers,
-        };
-        streamer.room(others).map(|_| streamer)
+        })
     }
 
     pub fn counts(&self) -> ExpertCounts {

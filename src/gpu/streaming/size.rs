@@ -3,7 +3,7 @@
 use super::Streamer;
 use crate::experts::{Division, Urgency};
 use crate::gpu::memory::{Arena, PADDING, Store};
-use crate::{Error, Result};
+use crate::Result;
 
 /// Experts that are read at a time while the arena is filled.
 const WARMED: usize = 64;
@@ -16,23 +16,24 @@ impl Streamer {
         self.cache.division.bytes(&self.cache.slots())
     }
 
-    /// What the arena may take beside `others` bytes. Fails if the cap leaves it too little.
-    pub fn room(&self, others: u64) -> Result<u64> {
-        let (cap, least) = (self.settings.memory.unwrap_or(u64::MAX), self.least);
-        if others + least > cap {
-            return Err(Error::OutOfMemory(format!("this needs {} bytes, and the cap is {cap}", others + least)));
-        }
-        Ok((cap - others).min(self.settings.arena).min(self.limit).max(least))
+    /// Whether only the cap keeps the arena from being larger.
+    pub fn is_squeezed(&self) -> bool {
+        self.fitted < self.room(u64::MAX)
     }
 
-    /// The bytes that [`open`](Self::open) will read.
-    pub fn first_bytes(&self, others: u64) -> Result<u64> {
-        Ok(self.cache.division.bytes(&self.cache.division.divide(self.room(others)?)))
+    /// What the arena takes at most, where the cap leaves it `spare` bytes.
+    pub fn room(&self, spare: u64) -> u64 {
+        spare.min(self.settings.arena).min(self.limit).max(self.least)
+    }
+
+    /// About the bytes that [`open`](Self::open) will read.
+    pub fn first_bytes(&self) -> u64 {
+        self.cache.division.bytes(&self.cache.division.divide(self.fitted))
     }
 
     /// Makes the arena and fills it with the likeliest experts. `progress` is told the bytes read so far.
-    pub fn open(&mut self, others: u64, progress: &mut dyn FnMut(u64)) -> Result<Arena> {
-        self.fitted = self.room(others)?;
+    pub fn open(&mut self, spare: u64, progress: &mut dyn FnMut(u64)) -> Result<Arena> {
+        self.fitted = self.room(spare);
         let mut arena = Arena::new(&self.gpu, &self.layers, self.cache.division.pool_of.clone())?;
         for (pool, slots) in self.cache.division.divide(self.fitted).into_iter().enumerate() {
             self.resize(&mut arena, pool, slots)?;
@@ -54,9 +55,9 @@ impl Streamer {
         self.check_files().map(|()| arena)
     }
 
-    /// Makes the arena give way to `others` bytes, or take back what they have freed.
-    pub fn fit(&mut self, arena: &mut Arena, others: u64) -> Result<()> {
-        let (room, bytes) = (self.room(others)?, self.bytes());
+    /// Makes the arena keep to `spare` bytes, or take back what has been freed.
+    pub fn fit(&mut self, arena: &mut Arena, spare: u64) -> Result<()> {
+        let (room, bytes) = (self.room(spare), self.bytes());
         let has_all_pools = !self.cache.slots().contains(&0);
         if has_all_pools && bytes <= room && room <= self.fitted + bytes / LEAST_GROWTH {
             return Ok(());
@@ -64,10 +65,10 @@ impl Streamer {
         self.resize_all(arena, room)
     }
 
-    pub fn set_limit(&mut self, arena: &mut Arena, others: u64, limit: u64) -> Result<()> {
+    pub fn set_limit(&mut self, arena: &mut Arena, spare: u64, limit: u64) -> Result<()> {
         self.limit = limit;
         self.save_usage();
-        let room = self.room(others).unwrap_or(self.least);
+        let room = self.room(spare);
         self.resize_all(arena, room)
     }
 

@@ -83,7 +83,11 @@ impl Driver<'_, '_> {
         let count = self.streamer.layers.len();
         let opening = self.encode(0..0)?;
         self.submit(opening)?;
-        while self.next < count {
+        while self.next < count || self.unseen < count {
+            if self.next == count {
+                self.land()?;
+                continue;
+            }
             let index = self.prepare(self.next)?;
             if self.next < self.unseen {
                 self.await_reads(index)?;
@@ -94,7 +98,6 @@ impl Driver<'_, '_> {
             let segment = self.encoded.remove(index);
             self.submit(segment)?;
         }
-        // What the GPU skipped last is not waited for, and its buffers are not used again.
         Ok(())
     }
 
@@ -113,8 +116,8 @@ impl Driver<'_, '_> {
     fn await_turn(&mut self) -> bool {
         let (streamer, next) = (&*self.streamer, self.next);
         let running = self.flights.iter().filter(|flight| !flight.is_halted).count();
-        // The last segment delivers the window's output, so it must not be skipped; nor may any that is timed.
-        if running > 1 || next + 1 == streamer.layers.len() || self.submitter.profiler.is_some() {
+        // What is timed must not be skipped.
+        if running > 1 || self.submitter.profiler.is_some() {
             return false;
         }
         let mut has_landed = false;
@@ -133,8 +136,9 @@ impl Driver<'_, '_> {
         if let Some(index) = self.encoded.iter().position(|segment| segment.layers.start == layer) {
             return Ok(index);
         }
-        let last = self.streamer.layers.len() - 1;
-        let segment = self.encode(layer..if layer == last { last + 1 } else { last.min(layer + self.length) })?;
+        // The first ones are short, since the GPU has nothing else to do while they are encoded.
+        let (last, length) = (self.streamer.layers.len() - 1, self.length.min(2 * layer + 2));
+        let segment = self.encode(layer..if layer == last { last + 1 } else { last.min(layer + length) })?;
         self.encoded.push(segment);
         Ok(self.encoded.len() - 1)
     }
@@ -142,17 +146,17 @@ impl Driver<'_, '_> {
     /// No layers stand for the launches before the first one's experts.
     fn encode(&mut self, layers: Range<usize>) -> Result<Segment> {
         let plan = &self.submitter.program().plan;
-        let up_to = |layer: usize| {
-            plan.stops.get(layer).map_or(plan.launches.len(), |stop| if self.guesses { stop.admit } else { stop.guess })
-        };
-        let (launches, routes): (Vec<_>, _) = match layers.is_empty() {
-            true => (std::iter::once(0..up_to(0)).collect(), 0..1),
-            false => (
-                layers.clone().map(|layer| plan.stops[layer].admit..up_to(layer + 1)).collect(),
-                layers.start + 1..plan.stops.len().min(layers.end + 1),
-            ),
-        };
-        let (end, mut encoder) = (up_to(layers.end), self.submitter.encode(&launches));
+        let (mut launches, routes) = (Vec::new(), layers.start + usize::from(!layers.is_empty())..plan.stops.len().min(layers.end + 1));
+        let mut start = if layers.is_empty() { 0 } else { plan.stops[layers.start].admit };
+        for stop in plan.stops[..layers.end].iter().skip(layers.start + 1) {
+            launches.push(start..stop.joined + 1);
+            start = stop.admit + 1;
+        }
+        match plan.stops.get(layers.end) {
+            Some(stop) => launches.extend([start..stop.joined, stop.joined + 1..if self.guesses { stop.admit } else { stop.guess }]),
+            None => launches.push(start..plan.launches.len()),
+        }
+        let (end, mut encoder) = (launches[launches.len() - 1].end, self.submitter.encode(&launches));
         let mut report = None;
         if !routes.is_empty() {
             let (buffers, tokens) = (&self.submitter.executor.buffers.experts, self.submitter.run.extent.tokens);
@@ -224,12 +228,16 @@ impl Driver<'_, '_> {
         let missing: Vec<_> = chosen.iter().copied().filter(|&expert| row[expert] == ABSENT).collect();
         let has_missed = !missing.is_empty();
         self.unseen = layer + 1;
+        let is_output_skipped = has_missed && self.next == streamer.layers.len();
         if has_missed {
             self.stalled = Some(Instant::now());
             self.next = layer;
             self.flights.iter_mut().for_each(|flight| flight.is_halted = true);
         }
         self.read_missing(layer, &counts, &missing)?;
+        if is_output_skipped {
+            self.submitter.renew_readback()?;
+        }
 
         let streamer = &mut *self.streamer;
         streamer.counts.hits += (chosen.len() - missing.len()) as u64;

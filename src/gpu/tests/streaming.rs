@@ -265,7 +265,16 @@ fn the_arena_gives_way_within_a_cap_and_grows_back() {
         let mut resident = model.resident(gpu);
         let expected = script.run(&mut resident, &[8]);
         let cap = resident.memory().total() + 64 * PADDING as u64;
-        let mut executor = model.streamed(gpu, Streaming { memory: Some(cap), ..Streaming::new(u64::MAX) });
+        let capped = |streaming| {
+            let settings = Settings { memory: Some(cap), streaming, ..Default::default() };
+            GpuExecutor::new(gpu, model.graph.clone(), &settings, &mut |_| {}).unwrap()
+        };
+        let mut resident = capped(None);
+        assert_same_bits("resident", &script.run(&mut resident, &[8]), &expected);
+        assert_eq!(resident.window_size(0, 1000, Want::Samples), 8, "there is no room for a chunk");
+        assert!(matches!(resident.run(one(3000)), Err(Error::OutOfMemory(_))) && resident.memory().total() <= cap);
+
+        let mut executor = capped(Some(Streaming::new(u64::MAX)));
         assert_same_bits("at first", &script.run(&mut executor, &[8]), &expected);
         let first = executor.memory();
 
@@ -291,6 +300,24 @@ fn the_arena_gives_way_within_a_cap_and_grows_back() {
         executor.trim();
         assert_same_bits("grown back", &script.run(&mut executor, &[8]), &expected);
         assert!(executor.memory().experts > first.experts * 7 / 8 && executor.memory().total() <= cap);
+    }
+}
+
+#[test]
+fn a_chunk_borrows_from_the_arena_within_a_cap_and_gives_it_back() {
+    let model = Model::new("qwen3moe");
+    for gpu in GPUS.iter() {
+        let mut resident = model.resident(gpu);
+        let chunk = Window { tokens: Script::random(&model.graph, 64, 1).tokens, ..one(0) };
+        let expected = resident.run(chunk.clone()).unwrap();
+        resident.run(one(0)).unwrap();
+        let (cap, streaming) = (resident.memory().total(), Some(Streaming::new(u64::MAX)));
+        let settings = Settings { memory: Some(cap), streaming, ..Default::default() };
+        let mut executor = GpuExecutor::new(gpu, model.graph.clone(), &settings, &mut |_| {}).unwrap();
+        assert_eq!(executor.run(chunk).unwrap(), expected);
+        assert!(executor.memory().total() <= cap && executor.memory().experts < model.footprint.experts);
+        (0..130).for_each(|_| drop(executor.run(one(0)).unwrap()));
+        assert!(executor.memory().total() <= cap && executor.memory().experts == model.footprint.experts);
     }
 }
 
