@@ -1,10 +1,10 @@
 //! Positional reads of a model's files. Unlike the mapping, they report a failure and need not be cached.
 
-use std::fs::File;
-use std::ops::Range;
 use std::sync::Arc;
 use std::{fmt, io};
 
+use super::Layer;
+use super::file::File;
 use crate::gguf::{Origin, Tensor};
 use crate::{Error, Result};
 
@@ -22,7 +22,6 @@ pub struct Source {
     files: Vec<(Origin, File)>,
     /// `[layer][part]`
     parts: Vec<Vec<Part>>,
-    uncached: bool,
     disturbance: Option<Disturbance>,
 }
 
@@ -30,20 +29,18 @@ pub struct Source {
 type Part = (Tensor, Option<(usize, usize)>);
 
 impl Source {
-    pub fn open(layers: &[super::Layer], uncached: bool, disturbance: Option<Disturbance>) -> Result<Self> {
+    pub fn open(layers: &[Layer], uncached: bool, disturbance: Option<Disturbance>) -> Result<Self> {
         let mut files: Vec<(Origin, File)> = Vec::new();
         let mut locate = |tensor: &Tensor| {
             let Some((origin, offset)) = tensor.origin() else { return Ok((tensor.clone(), None)) };
             let index = files.iter().position(|(known, _)| known == origin).unwrap_or(files.len());
             if index == files.len() {
-                let file = File::open(&origin.path).map_err(Error::io(&origin.path))?;
-                system::prepare(&file, uncached);
-                files.push((origin.clone(), file));
+                files.push((origin.clone(), File::open(&origin.path, uncached).map_err(Error::io(&origin.path))?));
             }
             Ok((tensor.clone(), Some((index, offset))))
         };
         let parts = layers.iter().map(|layer| layer.parts.iter().map(&mut locate).collect()).collect::<Result<_>>()?;
-        let source = Self { files, parts, uncached, disturbance };
+        let source = Self { files, parts, disturbance };
         source.check().map(|()| source)
     }
 
@@ -55,82 +52,14 @@ impl Source {
     /// Fills `out` from byte `start` of a part's tensor on.
     pub fn read(&self, layer: usize, part: usize, start: usize, out: &mut [u8]) -> Result<()> {
         let (tensor, place) = &self.parts[layer][part];
-        let disturb = || self.disturbance.as_ref().map_or(Ok(()), |disturbance| disturbance.0());
+        let disturbed = self.disturbance.as_ref().map_or(Ok(()), |disturbance| disturbance.0());
         let Some((index, offset)) = place else {
             out.copy_from_slice(&tensor.bytes()[start..][..out.len()]);
-            return disturb().map_err(Error::io(tensor.name.as_ref()));
+            return disturbed.map_err(Error::io(tensor.name.as_ref()));
         };
-        let ((origin, file), range) = (&self.files[*index], offset + start..offset + start + out.len());
-        let read = disturb().and_then(|()| read_exactly(file, out, range.start as u64));
-        if self.uncached {
-            system::forget(file, range);
-        }
+        let (origin, file) = &self.files[*index];
+        let read = disturbed.and_then(|()| file.read(out, (offset + start) as u64));
         // A file that was cut short is better told as one that changed.
         read.or_else(|error| origin.check().and(Err(Error::io(&origin.path)(error))))
     }
-}
-
-#[cfg(unix)]
-fn read_exactly(file: &File, out: &mut [u8], offset: u64) -> io::Result<()> {
-    std::os::unix::fs::FileExt::read_exact_at(file, out, offset)
-}
-
-#[cfg(windows)]
-fn read_exactly(file: &File, mut out: &mut [u8], mut offset: u64) -> io::Result<()> {
-    while !out.is_empty() {
-        match std::os::windows::fs::FileExt::seek_read(file, out, offset)? {
-            0 => return Err(io::ErrorKind::UnexpectedEof.into()),
-            count => (out, offset) = (&mut out[count..], offset + count as u64),
-        }
-    }
-    Ok(())
-}
-
-/// Advice to the page cache. A system that does not take it still reads correctly.
-#[cfg(target_vendor = "apple")]
-mod system {
-    use std::os::fd::AsRawFd;
-
-    use super::*;
-
-    pub fn prepare(file: &File, uncached: bool) {
-        for (command, value) in [(libc::F_NOCACHE, libc::c_int::from(uncached)), (libc::F_RDAHEAD, 0)] {
-            // SAFETY: the descriptor is open, and both commands take an int.
-            unsafe { libc::fcntl(file.as_raw_fd(), command, value) };
-        }
-    }
-
-    pub fn forget(_: &File, _: Range<usize>) {}
-}
-
-/// `O_DIRECT` wants offsets and addresses aligned to the disk's blocks, which neither experts nor slots are.
-#[cfg(target_os = "linux")]
-mod system {
-    use std::os::fd::AsRawFd;
-
-    use super::*;
-
-    pub fn prepare(file: &File, _uncached: bool) {
-        advise(file, 0..0, libc::POSIX_FADV_RANDOM);
-    }
-
-    /// Only whole pages are dropped, so the range is widened.
-    pub fn forget(file: &File, range: Range<usize>) {
-        const PAGE: usize = 4096;
-        advise(file, range.start / PAGE * PAGE..range.end.next_multiple_of(PAGE), libc::POSIX_FADV_DONTNEED);
-    }
-
-    fn advise(file: &File, range: Range<usize>, advice: libc::c_int) {
-        // SAFETY: the descriptor is open, and advice changes no data.
-        unsafe { libc::posix_fadvise(file.as_raw_fd(), range.start as _, range.len() as _, advice) };
-    }
-}
-
-#[cfg(not(any(target_vendor = "apple", target_os = "linux")))]
-mod system {
-    use super::*;
-
-    pub fn prepare(_: &File, _: bool) {}
-
-    pub fn forget(_: &File, _: Range<usize>) {}
 }

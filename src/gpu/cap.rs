@@ -18,7 +18,8 @@ impl GpuExecutor {
         if let Some(run) = run {
             self.windows_since_chunk = if run.is_chunk() { 0 } else { self.windows_since_chunk + 1 };
         }
-        if self.windows_since_chunk >= WINDOWS_AFTER_CHUNK && self.streamer.as_ref().is_some_and(Streamer::is_squeezed) {
+        if self.windows_since_chunk >= WINDOWS_AFTER_CHUNK && self.streamer.as_ref().is_some_and(Streamer::is_squeezed)
+        {
             self.kernels.drop_chunks();
         }
         let spare = self.spare(growth, run).or_else(|_| {

@@ -87,7 +87,8 @@ impl GpuExecutor {
         gpu.target.streams = streaming.map(|it| Streams { bonus: it.bonus, prefetch: it.prefetch });
         let (plan, others) = (launch::plan(&graph, gpu.target, &tiles, 1)?, Footprint::of(&graph).others);
         let cap = settings.memory.unwrap_or(u64::MAX);
-        let streamer = streaming.map(|it| Streamer::new(&gpu, layers, it, cap, others, settings.guarded)).transpose()?;
+        let streamer =
+            streaming.map(|it| Streamer::new(&gpu, layers, it, cap, others, settings.guarded)).transpose()?;
 
         let (arena, mut weights) = (streamer.as_ref().map_or(0, Streamer::first_bytes), 0);
         let kernels = Kernels::new(settings.shaders.clone(), tiles);

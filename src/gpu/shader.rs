@@ -61,8 +61,9 @@ impl Library {
     pub fn assemble(&self, kernel: &str, parameters: &serde_json::Value) -> Result<Shader> {
         let failed = |cause: String| Error::Device(format!("kernel {kernel}: {cause}"));
         let rendered = self.0.get_template(kernel).and_then(|template| template.render(Serde(parameters)));
-        let rendered =
-            rendered.and_then(|source| if parameters["halts"] == true { self.halting(&source, parameters["admits"] == true) } else { Ok(source) });
+        let rendered = rendered.and_then(|source| {
+            if parameters["halts"] == true { self.halting(&source, parameters["admits"] == true) } else { Ok(source) }
+        });
         let source = rendered.map_err(|error| failed(format!("{error:#}")))?;
         let mut module =
             naga::front::wgsl::parse_str(&source).map_err(|error| failed(error.emit_to_string(&source)))?;

@@ -51,7 +51,14 @@ pub struct Streamer {
 
 impl Streamer {
     /// Checks the settings against the executor's `cap` and the `others` bytes that it will need. Allocates nothing.
-    pub fn new(gpu: &Gpu, layers: Vec<Layer>, settings: &Streaming, cap: u64, others: u64, guarded: bool) -> Result<Self> {
+    pub fn new(
+        gpu: &Gpu,
+        layers: Vec<Layer>,
+        settings: &Streaming,
+        cap: u64,
+        others: u64,
+        guarded: bool,
+    ) -> Result<Self> {
         let least = Division::new(&layers, 0, usize::MAX).least_bytes();
         if settings.arena < least {
             return Err(Error::Input(format!("the experts need at least {least} bytes, not {}", settings.arena)));

@@ -1,9 +1,9 @@
 //! Filling the arena, and making it shrink and grow.
 
 use super::Streamer;
+use crate::Result;
 use crate::experts::{Division, Urgency};
 use crate::gpu::memory::{Arena, PADDING, Store};
-use crate::Result;
 
 /// Experts that are read at a time while the arena is filled.
 const WARMED: usize = 64;

@@ -146,14 +146,16 @@ impl Driver<'_, '_> {
     /// No layers stand for the launches before the first one's experts.
     fn encode(&mut self, layers: Range<usize>) -> Result<Segment> {
         let plan = &self.submitter.program().plan;
-        let (mut launches, routes) = (Vec::new(), layers.start + usize::from(!layers.is_empty())..plan.stops.len().min(layers.end + 1));
+        let (mut launches, routes) =
+            (Vec::new(), layers.start + usize::from(!layers.is_empty())..plan.stops.len().min(layers.end + 1));
         let mut start = if layers.is_empty() { 0 } else { plan.stops[layers.start].admit };
         for stop in plan.stops[..layers.end].iter().skip(layers.start + 1) {
             launches.push(start..stop.joined + 1);
             start = stop.admit + 1;
         }
         match plan.stops.get(layers.end) {
-            Some(stop) => launches.extend([start..stop.joined, stop.joined + 1..if self.guesses { stop.admit } else { stop.guess }]),
+            Some(stop) => launches
+                .extend([start..stop.joined, stop.joined + 1..if self.guesses { stop.admit } else { stop.guess }]),
             None => launches.push(start..plan.launches.len()),
         }
         let (end, mut encoder) = (launches[launches.len() - 1].end, self.submitter.encode(&launches));

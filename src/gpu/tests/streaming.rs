@@ -106,6 +106,51 @@ fn every_size_of_arena_gives_the_resident_bits() {
     }
 }
 
+/// Twelve layers of nothing but experts, in ordinary memory.
+fn stack() -> Arc<Graph> {
+    let mut case = Case::new(8);
+    let mut stream = case.input(64);
+    for _ in 0..12 {
+        let x = case.norm(stream, 1);
+        let scores = case.linear(x, Format::F32, EXPERTS);
+        let [gate, up, down] =
+            [(); 3].map(|()| Experts { matrix: case.matrix(Format::Q8_0, 64, EXPERTS * 64), bias: None });
+        let (residual, out) = (Residual { stream, gain: Gain::Constant(1000.0) }, case.builder.value(64));
+        let activation = Activation::SwiGlu;
+        case.builder.push(Op::Moe(Moe {
+            x,
+            scores,
+            top_k: 2,
+            gate,
+            up,
+            down,
+            activation,
+            shared: None,
+            residual,
+            out,
+        }));
+        stream = out;
+    }
+    case.finish(stream)
+}
+
+#[test]
+fn a_rare_miss_far_into_a_long_submission_gives_the_resident_bits() {
+    let graph = stack();
+    for gpu in GPUS.iter() {
+        let load = |streaming| {
+            GpuExecutor::new(gpu, graph.clone(), &Settings { streaming, ..Default::default() }, &mut |_| {}).unwrap()
+        };
+        let mut resident = load(None);
+        for (seed, size) in (1..).zip([1, 8, 1, 8, 1, 8]) {
+            let script = Script::random(&graph, 24, seed);
+            let mut executor = load(Some(Streaming::new(Footprint::of(&graph).experts - 30_000 * seed)));
+            assert_same_bits("rare misses", &script.run(&mut executor, &[size]), &script.run(&mut resident, &[size]));
+            assert!(executor.expert_counts().unwrap().misses > 0, "seed {seed}");
+        }
+    }
+}
+
 #[test]
 fn staged_reads_give_the_resident_bits_and_stay_in_bounds() {
     let model = Model::new("qwen3moe");
