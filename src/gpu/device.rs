@@ -16,7 +16,9 @@ const APPLE_VENDOR: u32 = 0x106b;
 /// Workgroups of up to 17 experts × 32 threads, and Apple's workgroup memory.
 const NEEDED_THREADS: u32 = 1024;
 const NEEDED_WORKGROUP_MEMORY: u32 = 32 << 10;
-const COOPERATIVE: wgpu::Features = wgpu::Features::EXPERIMENTAL_COOPERATIVE_MATRIX.union(wgpu::Features::SHADER_F16);
+const COOPERATIVE: wgpu::Features = wgpu::Features::EXPERIMENTAL_COOPERATIVE_MATRIX
+    .union(wgpu::Features::SHADER_F16)
+    .union(wgpu::Features::SUBGROUP_BARRIER);
 
 /// Which adapter to open.
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -2,6 +2,7 @@
 #from "linear/finish.wgsl" import ends, finished
 #from "prompt/columns.wgsl" import column
 #include "lib/math.wgsl"
+#include "prompt/order.wgsl"
 
 const THREADS = 128u;
 #set held = rows // 128
@@ -22,8 +23,10 @@ var<storage, read> {{J}}_normed: array<u32>; // [tokens][streams][rows / 2], pac
 var<storage, read> {{J}}_scales: array<f32>; // [tokens]
 
 fn {{J}}_normed_at(token: u32, stream: u32, row: u32) -> f32 {
-    let pair = unpack2x16float({{J}}_normed[((token * {{job.matrices | length}} + stream) * {{job.rows}} + row) / 2]);
-    return select(pair.x, pair.y, row % 2 == 1) * {{J}}_scales[token];
+    let i = stream * {{job.rows}} + row;
+    let start = token * {{(job.matrices | length * job.rows + 127) // 128 * 64}};
+    let pair = unpack2x16float({{J}}_normed[start + 2 * packed_quad(i / 4) + i / 2 % 2]);
+    return select(pair.x, pair.y, i % 2 == 1) * {{J}}_scales[token];
 }
   #endif
 

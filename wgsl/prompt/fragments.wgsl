@@ -31,6 +31,11 @@ const TEAM = {{unit.team}}u;
 const REACH = {{unit.side // 4 if unit.native else 1}}u;
 #endmacro
 
+// Between a team's uses of workgroup memory that is its own. All teams must reach it.
+#macro team_barrier()
+{{"subgroupBarrier();" if unit.native else "workgroupBarrier();"}}
+#endmacro
+
 // Metal loads fragments only from arrays of scalars.
 #macro element(scalar)
 {{ scalar if unit.scalars else "vec4<" ~ scalar ~ ">" }}

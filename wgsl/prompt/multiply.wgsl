@@ -1,137 +1,207 @@
 // Multiplies packed inputs by whole tensors, for a tile of rows (x), a span of inputs (y) and a split of the
 // columns (z).
 //
-// Each step decodes `tile.depth` columns into workgroup memory. A sum takes its columns in order, so no part of the
-// tile changes a bit of it.
+// The workgroup shares its inputs, `tile.reach` columns at a time. In between, each team works on rows of its own and
+// waits for no other. In a *stage*, it decodes 32 columns of a block of SIDE rows, and multiplies them. Those are a
+// piece of four units (see `prompt/order.wgsl`), or of plain floats one unit. No part of the tile changes a sum's order.
 //
-// A step's loads, the products of the step before and the decoding have no branch between them. Otherwise compilers
-// move each load down to its use, and nothing hides its latency.
-#from "prompt/fragments.wgsl" import prelude, element, halves, left, right, accumulate, store
+// Loads have no branch between them and the products that hide their latency. Compilers would move them past it.
+#from "prompt/fragments.wgsl" import prelude, element, halves, left, right, accumulate, store, team_barrier
 #from "quant/weights.wgsl" import declare
 {{ prelude() }}
 #include "lib/window.wgsl"
+#include "prompt/order.wgsl"
 #include "prompt/span.wgsl"
 
-#set row_units = tile.depth // 32
-#set units = tile.rows * row_units // tile.threads
-#set across = tile.rows // unit.side // teams.across
-#set stride = tile.depth // 4 + 2
+#set teams = tile.threads // unit.team
+#set blocks = tile.rows // teams // unit.side
+#set stages = 4 * blocks
+// Of a thread in a block.
+#set units = 4 * unit.side // unit.team
+// The stages that one staging of inputs serves.
+#set served = tile.reach // 32 * blocks
 const THREADS = {{tile.threads}}u;
 const ROWS = {{tile.rows}}u;
 const INPUTS = {{tile.inputs}}u;
+const SPLITS = {{splits}}u;
 // Of a split.
 const UNITS = {{columns // 32}}u;
-const SPLITS = {{splits}}u;
-const STEPS = {{(columns + tile.depth - 1) // tile.depth}}u;
-// Of a row in one step.
-const STEP_UNITS = {{row_units}}u;
-const STEP_PIECES = 4 * STEP_UNITS;
+const GROUPS = (UNITS + 3) / 4;
+// Of an input, staged at a time.
+const PIECES = {{tile.reach // 8}}u;
 // Padded, so that neighbouring rows lie in different banks.
-const STRIDE = {{stride}}u;
+const WEIGHT_STRIDE = 10u;
+const INPUT_STRIDE = 2 * PIECES + 2;
 const WIDTH = SPLITS * {{width // 4}};
 
-var<storage, read> x: array<vec4<u32>>; // [inputs][SPLITS][4 × UNITS]
+var<storage, read> x: array<vec4<u32>>; // [inputs][SPLITS][16 × GROUPS]
 var<storage, read> spans: array<Span>;
 var<storage, read> members: array<u32>; // [place], a pair
 var<storage, read_write> products: array<{{element("f32") | trim}}>; // [place][SPLITS][width]
 {{ declare(tensors, codebooks, false, tile.threads) }}
-{{ halves("weights", tile.rows * stride) }}
-{{ halves("inputs", tile.inputs * stride) }}
+{{ halves("weights", teams * unit.side * 10) }}
+{{ halves("inputs", tile.inputs * (tile.reach // 4 + 2)) }}
 
-// Where input `index` of a span starts in `x`. Those past the end stand on the last one.
+// Where input `index` of a span starts in `x`. Those past its end only reach products that nobody reads.
 fn input_start(span: Span, index: u32) -> u32 {
-    let place = span.start + min(index, span.count - 1);
-    return {{"members[place] / " ~ pairs_per_input if pairs_per_input else "place"}} * SPLITS * 4 * UNITS;
+#if pairs_per_input
+    return members[span.start + min(index, span.count - 1)] / {{pairs_per_input}} * SPLITS * 16 * GROUPS;
+#else
+    return (span.start + index) * SPLITS * 16 * GROUPS;
+#endif
 }
 
-#macro fetch(W, pieces, step)
-  #for i in range(units)
-        let unit{{i}} = {{W}}_open(row{{i}}, split * UNITS + {{ within(step ~ " * STEP_UNITS + own_unit", "UNITS") }});
+// A last group that is not whole repeats the end of the row.
+fn unit_at(split: u32, index: u32) -> u32 { return split * UNITS + {{"min(index, UNITS - 1)" if columns % 128 else "index"}}; }
+
+// From a thread's first row in a block to that of its unit `i`.
+#macro spacing(i)
+{{ i * unit.team // 8 % 4 + i * unit.team // 32 * 8 }}
+#endmacro
+
+// The input of a thread's piece `i`. Threads that are left over repeat the first.
+#macro own_input(inputs, i)
+(thread / PIECES + {{i}} * THREADS / PIECES){{" % " ~ inputs if inputs * tile.reach // 8 % tile.threads else ""}}
+#endmacro
+
+#macro barrier(stage)
+{{ team_barrier() if stage % served else "workgroupBarrier();" }}
+#endmacro
+
+// Loads what `stage` of a group needs. Of a unit of floats, a thread takes one piece, as if the unit began there.
+#macro fetch(job, pieces, group, stage)
+  #for i in range(blocks * units) if (i // units == stage % blocks if job.float_bytes else stage == 0)
+    #if job.float_bytes
+        unit{{i}} = {{job.tensor}}_open(skip(row{{i}}, lane % 4 * {{8 * job.float_bytes}}), unit_at(split, 4 * {{group}} + {{stage // blocks}}));
+    #else
+        unit{{i}} = {{job.tensor}}_open(row{{i}}, unit_at(split, 4 * {{group}} + lane % 4));
+    #endif
   #endfor
-  #for i in range(pieces)
-        let piece{{i}} = x[input{{i}} + {{ within(step ~ " * STEP_PIECES + own_piece", "4 * UNITS") }}];
+  #for i in range(pieces) if stage % served == 0
+        piece{{i}} = x[input{{i}} + 16 * {{group}} + {{"packed_piece" if job.float_bytes else ""}}({{stage // blocks * 4}}u)];
   #endfor
 #endmacro
 
-// A last step that is not whole repeats the end of the row.
-#macro within(index, count)
-{{ "min(" ~ index ~ ", " ~ count ~ " - 1)" if columns % tile.depth else index }}
-#endmacro
-
-#macro put(W, pieces, inputs)
+#macro put(job, pieces, inputs, stage)
   #for i in range(units)
-    #for j in range(8)
-        weights_put(
-            (own_row + {{i}} * THREADS / STEP_UNITS) * STRIDE + 8 * own_unit + {{j}},
-            {{W}}_four{{j}}(unit{{i}}) * (unit{{i}}.scale[{{j // 4}}] * {{W}}_GAIN),
-        );
+    #for j in range(2)
+      #set four = job.tensor ~ "_scaled" ~ (j if job.float_bytes else stage // blocks * 2 + j)
+        weights_put(own_weights + {{spacing(i) | trim}} * WEIGHT_STRIDE + {{j}}, {{four}}(unit{{stage % blocks * units + i}}));
     #endfor
   #endfor
-  #for i in range(pieces)
-        inputs_put_piece((thread / STEP_PIECES + {{i}} * THREADS / STEP_PIECES) % {{inputs}} * STRIDE + 2 * own_piece, piece{{i}});
+  #for i in range(pieces) if stage % served == 0
+        inputs_put_piece({{own_input(inputs, i) | trim}} * INPUT_STRIDE + 2 * own_piece, piece{{i}});
+  #endfor
+        {{ barrier(stage) }}
+#endmacro
+
+// Brings what later groups load into the cache, with a word of every 32 bytes or so. Compilers keep a load early
+// only at the very end of a loop's body, and whole units and pieces would not fit the registers for that long.
+#macro warm(job, tensor, pieces)
+  #set quarter = tensor.row_bytes * 32 / (splits * columns)
+  #set odd = "thread / 4 % 2" if job.float_bytes else "thread % 2"
+  #set loads = pieces if tile.reach < 128 else (pieces + 1) // 2
+  #for i in range(blocks * units) if tile.warms % 2
+        warmth ^= warmed_unit{{i}};
+        warmed_unit{{i}} = vec4({{job.tensor}}_{{"quad" if tensor.wide is defined else "load"}}(skip(row{{i}}, (split * UNITS + min(4 * (group + {{tile.warms // 4 + 2}}) + lane % 4, UNITS - 1)) * {{(quarter * 8) | int}} / 8), 0)).x;
+  #endfor
+  #for i in range(loads) if tile.warms % 4 > 1
+        warmth ^= warmed_piece{{i}};
+    #if tile.reach < 128
+        warmed_piece{{i}} = x[input{{i}} + 16 * min(group + 2 - {{odd}}, last) + {{odd}} * {{"2" if job.float_bytes else "8"}}].x;
+    #else
+        warmed_piece{{i}} = x[select(input{{2 * i}}, input{{[2 * i + 1, pieces - 1] | min}}, {{odd}} == 1) + 16 * min(group + 2, last)].x;
+    #endif
   #endfor
 #endmacro
 
-#macro multiply(down, depth)
-        for (var inner = 0u; inner < {{depth // 4}}; inner += REACH) {
-  #for j in range(across)
-            let right{{j}} = {{ right("weights", "(team_row + " ~ j * teams.across ~ " * SIDE) * STRIDE + inner", "STRIDE") }};
-  #endfor
-  #for i in range(down)
-            let left{{i}} = {{ left("inputs", "(team_input + " ~ i * teams.down ~ " * SIDE) * STRIDE + inner", "STRIDE") }};
-    #for j in range(across)
-            {{ accumulate("sum" ~ i ~ "_" ~ j, "left" ~ i, "right" ~ j) }}
+// Blocks share their fragments of inputs. A lone block keeps the loop, which software adapters compile far sooner.
+#macro multiply(down, stage)
+        {{"for (var inner = 0u; inner < 8; inner += REACH) {" if blocks == 1 else ""}}
+  #for inner in (["inner"] if blocks == 1 else range(0, 8, unit.side // 4 if unit.native else 1))
+        let right{{stage}}_{{inner}} = {{ right("weights", "team * SIDE * WEIGHT_STRIDE + " ~ inner, "WEIGHT_STRIDE") }};
+    #for i in range(down)
+      #set name = "left" ~ stage // blocks ~ "_" ~ inner ~ "_" ~ i
+      #if stage % blocks == 0
+        let {{name}} = {{ left("inputs", i ~ " * SIDE * INPUT_STRIDE + " ~ stage % served // blocks * 8 ~ " + " ~ inner, "INPUT_STRIDE") }};
+      #endif
+        {{ accumulate("sum" ~ i ~ "_" ~ stage % blocks, name, "right" ~ stage ~ "_" ~ inner) }}
     #endfor
   #endfor
-        }
+        {{"}" if blocks == 1 else ""}}
+#endmacro
+
+// Multiplies some of a group's stages, and stages the next after each. Without `goes_on`, the last has no next.
+#macro run(job, pieces, inputs, from, to, goes_on)
+  #for stage in range(from, to)
+    #set next = (stage + 1) % stages
+    #set has_next = goes_on or stage + 1 < to
+{{ fetch(job, pieces, "group" if next else "(group + 1)", next) if has_next else "" }}
+{{ multiply(inputs // unit.side, stage) }}
+    #if has_next
+        {{ barrier(next) }}
+{{ put(job, pieces, inputs, next) }}
+    #endif
+  #endfor
 #endmacro
 
 // For spans of up to `inputs`.
-#macro body(job, inputs)
-  #set W = job.tensor
-  #set pieces = (inputs * tile.depth // 8 + tile.threads - 1) // tile.threads
-  #set down = inputs // unit.side // teams.down
-fn multiply_{{W}}_{{inputs}}(thread: u32, first: u32, span: Span, split: u32) {
-    // Eight neighbouring threads take two units of four rows: their loads share lines, and their stores no bank.
-    const PAIR = min(STEP_UNITS, 2);
-    const RUN = 32 / STEP_UNITS;
-    let own_row = thread / 32 * RUN + thread / PAIR % RUN;
-    let own_unit = thread % 32 / PAIR / RUN * PAIR + thread % PAIR;
-    let own_piece = thread % STEP_PIECES;
-  #for i in range(units)
-    let row{{i}} = {{W}}_row(span.slot * {{job.rows}} + min(first + own_row + {{i}} * THREADS / STEP_UNITS, {{job.rows - 1}}));
+#macro body(job, tensor, inputs)
+  #set pieces = (inputs * tile.reach // 8 + tile.threads - 1) // tile.threads
+  #set down = inputs // unit.side
+  // The first of the last group's stages that has code of its own, and the first that would only add zeros.
+  #set peeled = stages - tile.peeled * blocks
+  #set end = ((columns - 1) % 128 // 32 + 1) * blocks if job.float_bytes and not peeled else stages
+fn multiply_{{job.tensor}}_{{inputs}}(thread: u32, tile_row: u32, span: Span, split: u32) {
+    let team = thread / TEAM;
+    let lane = thread % TEAM;
+    let first = tile_row + team * {{blocks}} * SIDE;
+    // Eight neighbouring threads take rows that are four apart, so that their stores share no bank.
+    let own_row = lane / 8 + (lane & 4);
+    let own_weights = (team * SIDE + own_row) * WEIGHT_STRIDE + lane % 4 * 2;
+    let own_piece = thread % PIECES;
+  #for i in range(blocks * units)
+    #set further = i // units * unit.side + spacing(i % units) | trim | int
+    #if i and further * tensor.row_bytes % 16 == 0 and tensor.banks == 1
+    let row{{i}} = Place(0, row0.byte, {{further * tensor.row_bytes}} * u32({{"first + own_row + " ~ further ~ " < " ~ job.rows if job.rows % tile.rows else 1}}));
+    #else
+    let row{{i}} = {{job.tensor}}_row(span.slot * {{job.rows}} + min(first + own_row + {{further}}, {{job.rows - 1}}));
+    #endif
+    var unit{{i}}: {{job.tensor}}_Unit;
+    var warmed_unit{{i}} = 0u;
   #endfor
   #for i in range(pieces)
-    let input{{i}} = input_start(span, (thread / STEP_PIECES + {{i}} * THREADS / STEP_PIECES) % {{inputs}}) + split * 4 * UNITS;
+    let input{{i}} = input_start(span, {{own_input(inputs, i) | trim}}) + split * 16 * GROUPS + {{"packed_piece" if job.float_bytes else ""}}(own_piece);
+    var piece{{i}}: vec4<u32>;
+    var warmed_piece{{i}} = 0u;
   #endfor
-    {
-{{ fetch(W, pieces, "0") }}
-{{ put(W, pieces, inputs) }}
-    }
-    workgroupBarrier();
-
-    let lane = thread % TEAM;
-    let team_input = thread / TEAM / {{teams.across}} % {{teams.down}} * SIDE;
-    let team_row = thread / TEAM % {{teams.across}} * SIDE;
   #for i in range(down)
-    let live{{i}} = team_input + {{i * teams.down}} * SIDE < span.count && thread < {{teams.down * teams.across}} * TEAM;
-    #for j in range(across)
+    #for j in range(blocks)
     var sum{{i}}_{{j}} = Sum();
     #endfor
   #endfor
-    for (var step = 1u; step < STEPS; step++) {
-{{ fetch(W, pieces, "step") }}
-{{ multiply(down, tile.depth) }}
-        workgroupBarrier();
-{{ put(W, pieces, inputs) }}
-        workgroupBarrier();
+
+    // Only the host knows that this is 0. It keeps compilers from unrolling the loop, and from dropping `warmth`.
+    let zero = window.count >> 31;
+    let last = GROUPS - 1 + zero;
+    var warmth = 0u;
+    var group = 0u;
+{{ fetch(job, pieces, "0", 0) }}
+{{ put(job, pieces, inputs, 0) }}
+    group--;
+{{ warm(job, tensor, pieces) }}
+    for (group = 0; ; group++) {
+{{ run(job, pieces, inputs, 0, peeled, true) }}
+        if group == last { break; }
+{{ run(job, pieces, inputs, peeled, stages, true) }}
+{{ warm(job, tensor, pieces) }}
     }
-{{ multiply(down, (columns - 1) % tile.depth + 1) }}
+{{ run(job, pieces, inputs, peeled, end, false) }}
 
   #for i in range(down)
-    #for j in range(across)
-    if live{{i}} && first + team_row + {{j * teams.across}} * SIDE < {{job.rows}} {
-        let at = (span.start + team_input + {{i * teams.down}} * SIDE) * WIDTH + (split * {{width}} + {{job.column}} + first + team_row + {{j * teams.across}} * SIDE) / 4;
+    #for j in range(blocks)
+    if {{i}} * SIDE < span.count + (warmth & zero) && first + {{j}} * SIDE < {{job.rows}} {
+        let at = (span.start + {{i}} * SIDE) * WIDTH + (split * {{width}} + {{job.column}} + first + {{j}} * SIDE) / 4;
         {{ store("sum" ~ i ~ "_" ~ j, "products", "at", "WIDTH") }}
     }
     #endfor
@@ -140,8 +210,9 @@ fn multiply_{{W}}_{{inputs}}(thread: u32, first: u32, span: Span, split: u32) {
 #endmacro
 
 #for job in jobs
+  #set tensor = tensors[loop.index0]
   #for inputs in bodies
-{{ body(job, inputs) }}
+{{ body(job, tensor, inputs) }}
   #endfor
 #endfor
 

@@ -2,13 +2,16 @@
 // of f16's range. Whoever reads the products multiplies them by that scale.
 #from "lib/reduce.wgsl" import across_workgroup
 
-// `pack(thread, row)`, for a workgroup. The kernel defines `source(row, quad)`. With a `norm`, each stream is normed.
+// `pack(thread, row)`, in the order of `prompt/order.wgsl`, for a workgroup. The kernel defines `source(row, quad)`.
+// With a `norm`, each stream is normed.
 #macro packer(width, threads, norm)
   #set streams = norm.streams if norm else 1
   #set quads = width // streams // 4
   #set held = (quads + threads - 1) // threads
+  #set padded = (width + 127) // 128 * 32
+#include "prompt/order.wgsl"
 var<storage, read> gain: array<vec4<f32>>; // [width / 4]
-var<storage, read_write> packed: array<vec2<u32>>; // [rows][width / 4]
+var<storage, read_write> packed: array<vec2<u32>>; // [rows][padded]
 var<storage, read_write> scales: array<f32>; // [rows]
 {{ across_workgroup(threads) }}
 
@@ -48,9 +51,10 @@ fn pack(thread: u32, row: u32) {
     #for i in range(held)
     if {{i * threads}} + thread < {{quads}} {
         let four = four{{s}}_{{i}} * shrink;
-        packed[row * {{width // 4}} + quad{{s}}_{{i}}] = vec2(pack2x16float(four.xy), pack2x16float(four.zw));
+        packed[row * {{padded}} + packed_quad(quad{{s}}_{{i}})] = vec2(pack2x16float(four.xy), pack2x16float(four.zw));
     }
     #endfor
   #endfor
+    if thread < {{padded - width // 4}} { packed[row * {{padded}} + packed_quad({{width // 4}} + thread)] = vec2(0u); }
 }
 #endmacro

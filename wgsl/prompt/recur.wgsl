@@ -1,8 +1,10 @@
 // The delta rule over a chunk, for some rows (x) of a value head's (y) state, which stays in registers.
-// LANES threads share two rows. Tokens pass through workgroup memory in batches, the next one loading meanwhile.
+// LANES threads, at most 8, share two rows. Tokens pass through workgroup memory in batches, the next one loading meanwhile.
 #from "lib/reduce.wgsl" import team_sum
+#from "linear/dot.wgsl" import steps
 #include "lib/math.wgsl"
 #include "lib/window.wgsl"
+{{ steps() }}
 
 #set threads = rows // 2 * row_lanes
 #set held = size // 4 // row_lanes
@@ -28,7 +30,7 @@ var<storage, read> alpha: array<f32>; // [tokens][HEADS]
 var<storage, read> alpha_bias: array<f32>; // [HEADS]
 var<storage, read> decay_rate: array<f32>; // [HEADS]
 var<storage, read_write> states: array<vec4<f32>>; // [sequence][HEADS][SIZE / 16][SIZE][4]
-var<storage, read_write> raw: array<vec2<f32>>; // [tokens][HEADS][SIZE / 2]
+var<storage, read_write> raw: array<f32>; // [tokens][HEADS][SIZE]
 var<workgroup> staged: array<vec4<f32>, BATCH * TOKEN_QUADS>; // [token][q, k, these rows of v]
 var<workgroup> factors: array<vec4<f32>, BATCH>; // the query's scale, the key's, the decay and the strength
 
@@ -50,35 +52,29 @@ fn fetch_factors(token: u32, head: u32, key_head: u32) -> vec4<f32> {
         fetched = fetch_factors(min({{first}} + thread % BATCH, window.count - 1), head, key_head);
 #endmacro
 
-#macro take(token)
+// Updates the state with token `u` of a run, and leaves this lane's part of what the query reads.
+#macro take(u)
         {
-            let token = {{token}};
-            let at = token * TOKEN_QUADS;
-            let factor = factors[token];
+            let at = (run + {{u}}) * TOKEN_QUADS;
+            let factor = factors[run + {{u}}];
             let values = staged[at + 2 * QUADS + own / 4];
-  #for r in range(2)
-            var recalled{{r}} = vec4(0.0);
-            var read{{r}} = vec4(0.0);
-  #endfor
+            var even = vec2(0.0);
+            var odd = vec2(0.0);
   #for i in range(held)
             let key{{i}} = staged[at + QUADS + {{i}} * LANES + lane];
             let query{{i}} = staged[at + {{i}} * LANES + lane];
-    #for r in range(2)
-            recalled{{r}} = fma(state{{r}}_{{i}}, key{{i}}, recalled{{r}});
-    #endfor
+    #set sum = "odd" if i % 2 else "even"
+            {{sum}} = vec2(chain(state0_{{i}}, key{{i}}, {{sum}}.x), chain(state1_{{i}}, key{{i}}, {{sum}}.y));
   #endfor
-            var recalled = vec2(sum_of(recalled0), sum_of(recalled1));
+            var recalled = even + odd;
             {{ team_sum("recalled", row_lanes) }}
             let change = factor.w * factor.y * fma(vec2(-factor.z * factor.y), recalled, select(values.xy, values.zw, own % 4 != 0));
   #for i in range(held)
     #for r in range(2)
             state{{r}}_{{i}} = fma(vec4(change[{{r}}]), key{{i}}, state{{r}}_{{i}} * factor.z);
-            read{{r}} = fma(state{{r}}_{{i}}, query{{i}}, read{{r}});
+            read{{2 * u + r}} = chain(state{{r}}_{{i}}, query{{i}}, read{{2 * u + r}});
     #endfor
   #endfor
-            var read = vec2(sum_of(read0), sum_of(read1));
-            {{ team_sum("read", row_lanes) }}
-            if lane == 0 { raw[(((first - BATCH + token) * HEADS + head) * SIZE + row) / 2] = read * factor.x; }
         }
 #endmacro
 
@@ -108,8 +104,21 @@ fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) t
     // Each round works on the batch before `first`. Its last loads are used only after the next round's work.
     for (var first = 0u; first < window.count + BATCH; first += BATCH) {
         for (var run = 0u; run < min(first, BATCH); run += {{unrolled}}) {
-#for i in range(unrolled)
-{{ take("run + " ~ i) }}
+#for i in range(2 * unrolled)
+            var read{{i}} = 0.0;
+#endfor
+#for u in range(unrolled)
+{{ take(u) }}
+#endfor
+            // Nothing waits for the reads, so they are summed together, and each lane ends with some of its own.
+#for mask in [1, 2, 4] if mask < row_lanes
+  #for i in range(0, 2 * unrolled, 2 * mask)
+            read{{i}} = trade(read{{i}}, read{{i + mask}}, (lane & {{mask}}) != 0, {{mask}});
+  #endfor
+#endfor
+#for i in range(0, 2 * unrolled, row_lanes)
+            let token{{i}} = run + ({{i}} + lane) / 2;
+            raw[((first - BATCH + token{{i}}) * HEADS + head) * SIZE + row + lane % 2] = read{{i}} * factors[token{{i}}].x;
 #endfor
         }
         workgroupBarrier();

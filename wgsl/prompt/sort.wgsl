@@ -1,4 +1,5 @@
-// Sorts a chunk's pairs by expert, and cuts each expert's into spans. One workgroup does it all.
+// Sorts a chunk's pairs by expert, and cuts each expert's into spans. Every workgroup (x) counts all the pairs, and
+// places those of its share of the experts.
 // The order within an expert varies from run to run, and no result depends on it.
 #include "lib/window.wgsl"
 #include "lib/radix.wgsl"
@@ -9,6 +10,7 @@ const EXPERTS = {{experts}}u;
 const SIDE = {{side}}u;
 // The most in a span.
 const INPUTS = {{inputs}}u;
+const SHARES = {{shares}}u;
 #set held = (experts + 255) // 256
 
 var<storage, read> pairs: array<Pair>; // [pair]
@@ -24,7 +26,7 @@ var<workgroup> counts: array<atomic<u32>, {{held * 256}}>;
         let expert{{i}} = pairs[min(first + {{256 * i}}, total - 1)].expert;
   #endfor
   #for i in range(16)
-        if first + {{256 * i}} < total {
+        if first + {{256 * i}} < total{{" && expert" ~ i ~ " % SHARES == id.x" if records else ""}} {
             let place = atomicAdd(&counts[expert{{i}}], 1u);
     #if records
             places[first + {{256 * i}}] = place;
@@ -36,7 +38,7 @@ var<workgroup> counts: array<atomic<u32>, {{held * 256}}>;
 #endmacro
 
 @compute @workgroup_size(256)
-fn main(@builtin(local_invocation_index) thread: u32) {
+fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) thread: u32) {
     let total = window.count * {{top_k}};
 #for i in range(held)
     atomicStore(&counts[{{256 * i}} + thread], 0u);
@@ -45,21 +47,21 @@ fn main(@builtin(local_invocation_index) thread: u32) {
 {{ count_pairs(false) }}
     workgroupBarrier();
 
+    // Fragments of places in the high half, and spans in the low one.
     var taken = 0u;
-    var listed = 0u;
     for (var first = 0u; first < EXPERTS; first += 256) {
         let expert = first + thread;
         let count = atomicLoad(&counts[expert]);
-        let start = scan(thread, (count + SIDE - 1) / SIDE * SIDE);
-        let span = scan(thread, (count + INPUTS - 1) / INPUTS);
-        atomicStore(&counts[expert], taken + start.x);
-        for (var done = 0u; done < count; done += INPUTS) {
-            spans[listed + span.x + done / INPUTS] = Span(expert, taken + start.x + done, min(count - done, INPUTS));
+        let sums = taken + scan(thread, (count + SIDE - 1) / SIDE * 0x10000 + (count + INPUTS - 1) / INPUTS);
+        let start = (sums.x >> 16) * SIDE;
+        atomicStore(&counts[expert], start);
+        for (var done = 0u; done < count && expert % SHARES == id.x; done += INPUTS) {
+            spans[(sums.x & 0xffff) + done / INPUTS] = Span(expert, start + done, min(count - done, INPUTS));
         }
-        taken += start.y;
-        listed += span.y;
+        taken = sums.y;
     }
-    for (var span = listed + thread; span < total / INPUTS + min(total, EXPERTS); span += 256) { spans[span] = Span(); }
+    let most_spans = total / INPUTS + min(total, EXPERTS);
+    for (var span = (taken & 0xffff) + id.x * 256 + thread; span < most_spans; span += SHARES * 256) { spans[span] = Span(); }
     workgroupBarrier();
 {{ count_pairs(true) }}
 }

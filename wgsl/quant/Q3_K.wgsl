@@ -1,5 +1,6 @@
 // 256 weights in 110 bytes: third bits (32), low two bits (64), a 6-bit factor per 16 weights (12), an f16 scale.
 #from "quant/loads.wgsl" import words
+#set decoder.folds = true
 #set decoder.halves = true
 {{ words(tensor, 2, [8]) }}
 
@@ -19,8 +20,8 @@ fn {{W}}_open(row: Place, unit: u32) -> {{W}}_Unit {
 }
 
 #for j in range(8)
-fn {{W}}_four{{j}}(u: {{W}}_Unit) -> vec4<f32> {
+fn {{W}}_times{{j}}(u: {{W}}_Unit, factor: f32) -> vec4<f32> {
     let low = (u.low[{{j}}] >> (u.index % 4 * 2)) & 0x03030303;
-    return affine(low | (((u.third[{{j}}] >> u.index) << 2) & 0xfcfcfcfc), 7, 1.0, -4.0);
+    return affine(low | (((u.third[{{j}}] >> u.index) << 2) & 0xfcfcfcfc), 7, factor, -4.0 * factor);
 }
 #endfor

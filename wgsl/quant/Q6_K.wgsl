@@ -1,5 +1,6 @@
 // 256 weights in 210 bytes: low nibbles (128), top two bits (64), a signed factor per 16 weights (16), an f16 scale.
 #from "quant/loads.wgsl" import words
+#set decoder.folds = true
 #set decoder.halves = true
 {{ words(tensor, 2, [8]) }}
 
@@ -19,8 +20,8 @@ fn {{W}}_open(row: Place, unit: u32) -> {{W}}_Unit {
 }
 
 #for j in range(8)
-fn {{W}}_four{{j}}(u: {{W}}_Unit) -> vec4<f32> {
+fn {{W}}_times{{j}}(u: {{W}}_Unit, factor: f32) -> vec4<f32> {
     let low = (u.low[{{j}}] >> (u.index / 2 * 4)) & 0x0f0f0f0f;
-    return affine(low | (((u.top[{{j}}] >> (u.index * 2)) << 4) & 0xf0f0f0f0), 0x3f, 1.0, -32.0);
+    return affine(low | (((u.top[{{j}}] >> (u.index * 2)) << 4) & 0xf0f0f0f0), 0x3f, factor, -32.0 * factor);
 }
 #endfor

@@ -1,13 +1,13 @@
 // Loads from a tensor. Its buffers are padded, so a load may pass the last byte.
 
 // W_load(at, i): the i-th element from the one that holds `at`.
-#macro elements(tensor, element, size)
+#macro elements(tensor, element, size, name="load")
   #set W = tensor.name
   #for bank in range(tensor.banks)
 var<storage, read> {{W}}_bank{{bank}}: array<{{element}}>; // [rows][row bytes]
   #endfor
 
-fn {{W}}_load(at: Place, i: u32) -> {{element}} {
+fn {{W}}_{{name}}(at: Place, i: u32) -> {{element}} {
   #for bank in range(1, tensor.banks)
     if at.bank == {{bank}} { return {{W}}_bank{{bank}}[at.byte / {{size}} + i + at.ahead / {{size}}]; }
   #endfor
@@ -21,9 +21,27 @@ fn {{W}}_load(at: Place, i: u32) -> {{element}} {
 #endmacro
 
 // For blocks aligned to 1, 2 or 4 bytes. W_wordsN loads N words, for each N in `counts`.
+// A tensor that is `wide` is loaded 16 bytes at a time, which pays where neighbouring threads are on different rows.
 #macro words(tensor, alignment, counts)
   #set W = tensor.name
+  #if tensor.wide is defined
+{{ elements(tensor, "vec4<u32>", 16, "quad") }}
+
+// With constant indices, compilers share the loads and most selects between words.
+fn {{W}}_word(at: Place, i: u32) -> u32 {
+    let quad = {{W}}_quad(at, i / 4);
+    let pair = select(quad.xy, quad.zw, i % 4 >= 2);
+    return select(pair.x, pair.y, i % 2 == 1);
+}
+
+fn {{W}}_load(at: Place, i: u32) -> u32 {
+    let near = vec2({{W}}_word(at, i), {{W}}_word(at, i + 1));
+    let pair = select(near, vec2({{W}}_word(at, i + 2), {{W}}_word(at, i + 3)), (at.byte & 8) != 0);
+    return select(pair.x, pair.y, (at.byte & 4) != 0);
+}
+  #else
 {{ elements(tensor, "u32", 4) }}
+  #endif
 
 fn {{W}}_byte(at: Place) -> u32 { return ({{W}}_load(at, 0) >> (at.byte % 4 * 8)) & 0xff; }
 fn {{W}}_short(at: Place) -> u32 { return ({{W}}_load(at, 0) >> ((at.byte & 2) * 8)) & 0xffff; }

@@ -4,7 +4,9 @@
 //   W_Unit.scale: vec2<f32>                   multiplies the first and the last 16
 //   decoder.halves                            (optional) says that those two may differ
 //   decoder.gain                              (optional) multiplies them first, where the scale lacks the range
-// and W_row(row: u32) -> Place finds a row. The whole workgroup calls `stage_codebooks` first.
+//   decoder.folds                             (optional) says that W_times0 … (W_Unit, factor) stand for the fours
+// W_scaled0 … W_scaled7(W_Unit) are four whole weights, and W_row(row: u32) -> Place finds a row.
+// The whole workgroup calls `stage_codebooks` first.
 
 #macro declare(tensors, codebooks, staged, threads)
 #include "quant/fields.wgsl"
@@ -45,8 +47,16 @@ fn {{W}}_row(row: u32) -> Place {
     return Place(row / {{tensor.bank_rows}}, row % {{tensor.bank_rows}} * {{tensor.row_bytes}}, 0);
   #endif
 }
-  #set decoder = namespace(gain=1, halves=false)
+  #set decoder = namespace(gain=1, folds=false, halves=false)
   #include "quant/" ~ tensor.format ~ ".wgsl"
+  #for j in range(8)
+    #if decoder.folds
+fn {{W}}_four{{j}}(u: {{W}}_Unit) -> vec4<f32> { return {{W}}_times{{j}}(u, 1.0); }
+fn {{W}}_scaled{{j}}(u: {{W}}_Unit) -> vec4<f32> { return {{W}}_times{{j}}(u, u.scale[{{j // 4}}]); }
+    #else
+fn {{W}}_scaled{{j}}(u: {{W}}_Unit) -> vec4<f32> { return {{W}}_four{{j}}(u) * (u.scale[{{j // 4}}] * {{W}}_GAIN); }
+    #endif
+  #endfor
 const {{W}}_GAIN = {{decoder.gain}};
 const {{W}}_HALVES = {{"true" if decoder.halves else "false"}};
 #endfor

@@ -4,7 +4,7 @@ use super::tiles::AttentionTile;
 use super::{MAX_CHUNK, Planner, bindings};
 use crate::Result;
 use crate::gpu::launch::attention::{Cache, norm, rope};
-use crate::gpu::launch::per_token;
+use crate::gpu::launch::{merge, per_token};
 use crate::gpu::plan::{Extent, Resource, Work};
 use crate::graph::{Attention, Reach};
 
@@ -34,11 +34,10 @@ impl Planner<'_> {
             "keys" => cache.keys.clone(),
             "values" => cache.values.clone(),
         ];
-        let mut parameters = shared.clone();
-        parameters["q_norm"] = norm(op.q_norm.as_ref());
-        parameters["k_norm"] = norm(op.k_norm.as_ref());
-        parameters["rope"] = rope(op);
-        parameters["scale"] = op.scale.into();
+        let mut parameters = json!({
+            "q_norm": norm(op.q_norm.as_ref()), "k_norm": norm(op.k_norm.as_ref()), "rope": rope(op), "scale": op.scale,
+        });
+        merge(&mut parameters, shared.clone());
         let bindings = [prepared.clone(), self.projections(op)?].concat();
         let threads = (heads + key_heads) * (size / 8).next_multiple_of(4);
         self.launch("heads", "prompt/heads.wgsl", parameters, bindings, per_token(threads.div_ceil(128)));
@@ -56,19 +55,11 @@ impl Planner<'_> {
         let (group, unit, entry_bytes) = (heads / key_heads, self.target.matrices, 2 * (op.k.width + op.v.width));
         for gathers in [false, true].into_iter().filter(|&gathers| !gathers || selection.is_some()) {
             let tile = AttentionTile::new(self.target, size, gathers);
-            let mut parameters = shared.clone();
-            for (name, value) in [
-                ("unit", json!(unit)),
-                ("tile", json!(tile)),
-                ("teams", json!(tile.teams(unit))),
-                ("gathers", gathers.into()),
-                ("splits", 1.into()),
-                ("out", written.clone()),
-                ("has_sinks", op.sinks.is_some().into()),
-                ("has_gate", op.gate.is_some().into()),
-            ] {
-                parameters[name] = value;
-            }
+            let mut parameters = json!({
+                "unit": unit, "tile": tile, "teams": tile.teams(unit), "gathers": gathers, "splits": 1, "out": written,
+                "has_sinks": op.sinks.is_some(), "has_gate": op.gate.is_some(),
+            });
+            merge(&mut parameters, shared.clone());
             let name = if gathers { "sparse attention" } else { "attention" };
             let bindings = [prepared.clone(), results.clone()].concat();
             self.launch(name, "prompt/attend.wgsl", parameters, bindings, move |extent| {

@@ -2,7 +2,7 @@ use serde_json::json;
 
 use super::{Planner, bindings};
 use crate::Result;
-use crate::gpu::launch::per_token;
+use crate::gpu::launch::{merge, per_token};
 use crate::gpu::plan::Work;
 use crate::graph::Delta;
 
@@ -19,11 +19,10 @@ impl Planner<'_> {
         // Fewer lanes shuffle less, but leave too few threads unless there are many heads.
         let row_lanes = lanes.min(if heads * size > 4096 { 4 } else { 8 });
         let rows = size.min(2 * 128 / row_lanes);
-        for (name, value) in
-            [("lanes", lanes), ("row_lanes", row_lanes), ("rows", rows), ("run", RUN), ("batch", BATCH)]
-        {
-            parameters[name] = json!(value);
-        }
+        merge(
+            &mut parameters,
+            json!({ "lanes": lanes, "row_lanes": row_lanes, "rows": rows, "run": RUN, "batch": BATCH }),
+        );
         bindings.extend(bindings![
             "mixed" => self.scratch(history.width),
             "squares" => self.scratch(2 * op.k.width / 4 / lanes),

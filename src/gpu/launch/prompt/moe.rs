@@ -1,6 +1,6 @@
 use serde_json::json;
 
-use super::multiply::{Packed, Product, Sorted, most_spans, packing_threads};
+use super::multiply::{Product, Sorted, most_spans, packing_threads};
 use super::tiles::ProductTile;
 use super::{Planner, bindings};
 use crate::Result;
@@ -11,6 +11,8 @@ use crate::graph::{Activation, Moe};
 
 /// Tokens that a workgroup routes.
 const ROUTED: usize = 4;
+/// Workgroups that share the sorting.
+const SORTERS: usize = 32;
 /// Rows that a workgroup combines.
 const COMBINED: usize = 512;
 /// `Span` in `wgsl/prompt/span.wgsl`.
@@ -30,7 +32,7 @@ impl Planner<'_> {
         let sorted = Sorted { spans, members, top_k, pairs_per_input: top_k };
         let tiles = self.by_length(|tokens| ProductTile::experts(unit, tokens * top_k / experts));
         for (tile, lengths) in tiles.clone() {
-            let parameters = json!({ "experts": experts, "top_k": top_k, "side": unit.side, "inputs": tile.inputs });
+            let parameters = json!({ "experts": experts, "top_k": top_k, "side": unit.side, "inputs": tile.inputs, "shares": SORTERS });
             let bindings = bindings![
                 "pairs" => pairs.clone(),
                 "places" => places.clone(),
@@ -38,7 +40,7 @@ impl Planner<'_> {
                 "spans" => sorted.spans.clone(),
             ];
             self.launch("sort", "prompt/sort.wgsl", parameters, bindings, move |extent| Work {
-                grid: [lengths.contains(&extent.tokens).into(), 1, 1],
+                grid: [if lengths.contains(&extent.tokens) { SORTERS } else { 0 }, 1, 1],
                 bytes: 0,
             });
         }
@@ -52,7 +54,7 @@ impl Planner<'_> {
         }
 
         let width = op.down.matrix.columns();
-        let hidden = Packed { halves: self.scratch(top_k * width / 2), scales: self.scratch(top_k) };
+        let hidden = self.packed_scratch(top_k, width);
         let parameters = json!({
             "gate": gate, "up": up, "width": gate_up.width, "hidden": width, "top_k": top_k,
             "gate_biased": op.gate.bias.is_some(), "up_biased": op.up.bias.is_some(),

@@ -12,11 +12,14 @@ use crate::gpu::launch::per_token;
 use crate::gpu::launch::tensors::Tensors;
 use crate::gpu::plan::{Bindings, Resource, Work};
 use crate::graph::{Matrix, Norm, Value};
+use crate::quant::Format;
 
 /// Products of different tensors start at multiples of this, a whole fragment on any device.
 const ALIGNMENT: usize = 16;
 const MOST_SPLITS: usize = 8;
-/// A split holds whole steps of every tile.
+/// Columns in a group of `wgsl/prompt/order.wgsl`.
+const GROUP: usize = 128;
+/// A split holds whole groups, and whole blocks of every format.
 const SPLIT_STEP: usize = 256;
 
 /// An input of products, as `wgsl/prompt/packed.wgsl` leaves it.
@@ -98,8 +101,13 @@ impl Planner<'_> {
         Ok(self.packed[&value].clone())
     }
 
+    /// Room for `rows` packed inputs per token.
+    pub(super) fn packed_scratch(&mut self, rows: usize, width: usize) -> Packed {
+        Packed { halves: self.scratch(rows * width.next_multiple_of(GROUP) / 2), scales: self.scratch(rows) }
+    }
+
     fn pack(&mut self, x: Value, norm: Option<&Norm>) -> Result<()> {
-        let packed = Packed { halves: self.scratch(x.width / 2), scales: self.scratch(1) };
+        let packed = self.packed_scratch(1, x.width);
         let parameters = json!({
             "width": x.width,
             "threads": packing_threads(x.width),
@@ -157,13 +165,16 @@ impl Planner<'_> {
             groups += rows.div_ceil(tile.rows);
             bytes += whole.rows * whole.row_bytes();
             let tensor = tensors.view(whole)["tensor"].take();
-            jobs.push(json!({ "tensor": tensor, "rows": rows, "column": column, "groups": start..groups }));
+            let format = whole.tensor.format;
+            jobs.push(json!({
+                "tensor": tensor, "rows": rows, "column": column, "groups": start..groups,
+                "float_bytes": (format.block_weights() == 1).then(|| format.block_bytes()),
+            }));
         }
         let unit = self.target.matrices;
         let mut parameters = json!({
             "unit": unit,
             "tile": tile,
-            "teams": tile.teams(unit),
             "jobs": jobs,
             "columns": product.columns() / splits,
             "splits": splits,
@@ -172,6 +183,10 @@ impl Planner<'_> {
             "pairs_per_input": sorted.map(|sorted| sorted.pairs_per_input),
         });
         tensors.declare(self.target, &mut parameters, &mut bindings);
+        let declared = parameters["tensors"].as_array_mut().into_iter().flatten();
+        declared
+            .filter(|tensor| tensor["format"] == Format::Q8_0.name())
+            .for_each(|tensor| tensor["wide"] = true.into());
         bindings.extend(bindings![
             "spans" => sorted.map(|sorted| sorted.spans.clone()),
             "members" => sorted.map(|sorted| sorted.members.clone()),

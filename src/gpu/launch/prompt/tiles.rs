@@ -12,9 +12,12 @@ use crate::gpu::plan::{MatrixUnit, Target};
 pub struct ProductTile {
     pub inputs: usize,
     pub rows: usize,
-    /// Columns decoded at a time.
-    pub depth: usize,
+    /// Columns of the inputs that are staged at a time: 64 or 128.
+    pub reach: usize,
     pub threads: usize,
+    /// Quarters of the last group of columns that have code of their own. More is faster, but slower to compile.
+    pub peeled: usize,
+    pub warms: usize,
 }
 
 /// Of `wgsl/prompt/attend.wgsl`.
@@ -25,58 +28,56 @@ pub struct AttentionTile {
     pub threads: usize,
 }
 
-/// A workgroup's teams, as a grid over its fragments. Any further teams only load.
+/// A workgroup's teams, as a grid over its fragments.
 #[derive(Clone, Copy, Debug, Serialize)]
 pub struct Teams {
     pub down: usize,
     pub across: usize,
 }
 
-const fn tile(inputs: usize, rows: usize, depth: usize, threads: usize) -> ProductTile {
-    ProductTile { inputs, rows, depth, threads }
+const fn large(inputs: usize, rows: usize, threads: usize, reach: usize) -> ProductTile {
+    ProductTile { inputs, rows, reach, threads, peeled: 4, warms: 0 }
 }
 
 impl ProductTile {
     /// For `tokens` tokens and `rows` rows in all.
     pub fn dense(unit: MatrixUnit, tokens: usize, rows: usize) -> Self {
         if !unit.is_large() {
-            return tile(if tokens <= 32 { 32 } else { 64 }, 64, 64, 128);
+            return Self::small(unit, tokens > 32);
         }
         // The largest that still gives most cores a workgroup.
         let fills = |&(tile, least): &(Self, usize)| tokens / tile.inputs * rows.div_ceil(tile.rows) >= least;
-        let tiles = [(tile(128, 128, 64, 256), 80), (tile(128, 32, 128, 128), 128)];
-        tiles.into_iter().find(fills).map_or(tile(32, 32, 128, 128), |(tile, _)| tile)
+        let tiles = [(large(128, 128, 128, 64), 200), (large(64, 128, 128, 64), 264), (large(64, 64, 128, 128), 100)];
+        tiles.into_iter().find(fills).map_or(large(32, 64, 128, 128), |(tile, _)| tile)
     }
 
     /// For experts that have `mean` inputs each.
     pub fn experts(unit: MatrixUnit, mean: usize) -> Self {
         match (unit.is_large(), mean) {
-            (false, ..32) => tile(32, 64, 64, 128),
-            (false, _) => tile(64, 64, 64, 128),
-            (true, ..24) => tile(32, 128, 64, 256),
-            (true, ..64) => tile(64, 128, 32, 128),
-            (true, _) => tile(128, 128, 64, 256),
+            (false, _) => Self::small(unit, mean >= 32),
+            (true, ..24) => large(32, 128, 128, 128),
+            (true, ..128) => large(64, 128, 128, 64),
+            (true, _) => large(128, 256, 256, 128),
+        }
+    }
+
+    /// For 8×8 fragments. Only subgroups of 32 have few enough units a thread to take two blocks.
+    fn small(unit: MatrixUnit, is_long: bool) -> Self {
+        let teams = if unit.team == 32 { 4 } else { 8 };
+        Self {
+            inputs: if is_long { 64 } else { 32 },
+            rows: 64,
+            reach: 64,
+            threads: teams * unit.team,
+            peeled: 1,
+            warms: 0,
         }
     }
 
     /// The lengths of span that get code of their own, so that a short one wastes less.
     pub fn bodies(&self, unit: MatrixUnit) -> Vec<usize> {
-        let step = (self.teams(unit).down * unit.side).max(self.inputs / if unit.is_large() { 4 } else { 2 });
+        let step = unit.side.max(self.inputs / if unit.is_large() { 4 } else { 2 });
         (step..=self.inputs).step_by(step).collect()
-    }
-
-    /// As square a share for each team as there can be.
-    pub fn teams(&self, unit: MatrixUnit) -> Teams {
-        let mut teams = Teams { down: 1, across: 1 };
-        while teams.down * teams.across * unit.team < self.threads {
-            let (inputs, rows) = (self.inputs / teams.down, self.rows / teams.across);
-            match inputs.max(rows) {
-                most if most == unit.side => break,
-                most if most == rows => teams.across *= 2,
-                _ => teams.down *= 2,
-            }
-        }
-        teams
     }
 }
 
