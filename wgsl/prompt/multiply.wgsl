@@ -24,9 +24,10 @@ const THREADS = {{tile.threads}}u;
 const ROWS = {{tile.rows}}u;
 const INPUTS = {{tile.inputs}}u;
 const SPLITS = {{splits}}u;
-// Of a split.
 const UNITS = {{columns // 32}}u;
 const GROUPS = (UNITS + 3) / 4;
+// The last split may have fewer.
+const SPLIT_GROUPS = (GROUPS + SPLITS - 1) / SPLITS;
 // Of an input, staged at a time.
 const PIECES = {{tile.reach // 8}}u;
 // Padded, so that neighbouring rows lie in different banks.
@@ -34,7 +35,7 @@ const WEIGHT_STRIDE = 10u;
 const INPUT_STRIDE = 2 * PIECES + 2;
 const WIDTH = SPLITS * {{width // 4}};
 
-var<storage, read> x: array<vec4<u32>>; // [inputs][SPLITS][16 × GROUPS]
+var<storage, read> x: array<vec4<u32>>; // [inputs][16 × GROUPS], pieces
 var<storage, read> spans: array<Span>;
 var<storage, read> members: array<u32>; // [place], a pair
 var<storage, read_write> products: array<{{element("f32") | trim}}>; // [place][SPLITS][width]
@@ -45,14 +46,14 @@ var<storage, read_write> products: array<{{element("f32") | trim}}>; // [place][
 // Where input `index` of a span starts in `x`. Those past its end only reach products that nobody reads.
 fn input_start(span: Span, index: u32) -> u32 {
 #if pairs_per_input
-    return members[span.start + min(index, span.count - 1)] / {{pairs_per_input}} * SPLITS * 16 * GROUPS;
+    return members[span.start + min(index, span.count - 1)] / {{pairs_per_input}} * 16 * GROUPS;
 #else
-    return (span.start + index) * SPLITS * 16 * GROUPS;
+    return (span.start + index) * 16 * GROUPS;
 #endif
 }
 
 // A last group that is not whole repeats the end of the row.
-fn unit_at(split: u32, index: u32) -> u32 { return split * UNITS + {{"min(index, UNITS - 1)" if columns % 128 else "index"}}; }
+fn within_row(index: u32) -> u32 { return {{"min(index, UNITS - 1)" if columns % 128 else "index"}}; }
 
 // From a thread's first row in a block to that of its unit `i`.
 #macro spacing(i)
@@ -72,9 +73,9 @@ fn unit_at(split: u32, index: u32) -> u32 { return split * UNITS + {{"min(index,
 #macro fetch(job, pieces, group, stage)
   #for i in range(blocks * units) if (i // units == stage % blocks if job.float_bytes else stage == 0)
     #if job.float_bytes
-        unit{{i}} = {{job.tensor}}_open(skip(row{{i}}, lane % 4 * {{8 * job.float_bytes}}), unit_at(split, 4 * {{group}} + {{stage // blocks}}));
+        unit{{i}} = {{job.tensor}}_open(skip(row{{i}}, lane % 4 * {{8 * job.float_bytes}}), within_row(4 * {{group}} + {{stage // blocks}}));
     #else
-        unit{{i}} = {{job.tensor}}_open(row{{i}}, unit_at(split, 4 * {{group}} + lane % 4));
+        unit{{i}} = {{job.tensor}}_open(row{{i}}, within_row(4 * {{group}} + lane % 4));
     #endif
   #endfor
   #for i in range(pieces) if stage % served == 0
@@ -93,26 +94,6 @@ fn unit_at(split: u32, index: u32) -> u32 { return split * UNITS + {{"min(index,
         inputs_put_piece({{own_input(inputs, i) | trim}} * INPUT_STRIDE + 2 * own_piece, piece{{i}});
   #endfor
         {{ barrier(stage) }}
-#endmacro
-
-// Brings what later groups load into the cache, with a word of every 32 bytes or so. Compilers keep a load early
-// only at the very end of a loop's body, and whole units and pieces would not fit the registers for that long.
-#macro warm(job, tensor, pieces)
-  #set quarter = tensor.row_bytes * 32 / (splits * columns)
-  #set odd = "thread / 4 % 2" if job.float_bytes else "thread % 2"
-  #set loads = pieces if tile.reach < 128 else (pieces + 1) // 2
-  #for i in range(blocks * units) if tile.warms % 2
-        warmth ^= warmed_unit{{i}};
-        warmed_unit{{i}} = vec4({{job.tensor}}_{{"quad" if tensor.wide is defined else "load"}}(skip(row{{i}}, (split * UNITS + min(4 * (group + {{tile.warms // 4 + 2}}) + lane % 4, UNITS - 1)) * {{(quarter * 8) | int}} / 8), 0)).x;
-  #endfor
-  #for i in range(loads) if tile.warms % 4 > 1
-        warmth ^= warmed_piece{{i}};
-    #if tile.reach < 128
-        warmed_piece{{i}} = x[input{{i}} + 16 * min(group + 2 - {{odd}}, last) + {{odd}} * {{"2" if job.float_bytes else "8"}}].x;
-    #else
-        warmed_piece{{i}} = x[select(input{{2 * i}}, input{{[2 * i + 1, pieces - 1] | min}}, {{odd}} == 1) + 16 * min(group + 2, last)].x;
-    #endif
-  #endfor
 #endmacro
 
 // Blocks share their fragments of inputs. A lone block keeps the loop, which software adapters compile far sooner.
@@ -150,8 +131,8 @@ fn unit_at(split: u32, index: u32) -> u32 { return split * UNITS + {{"min(index,
   #set pieces = (inputs * tile.reach // 8 + tile.threads - 1) // tile.threads
   #set down = inputs // unit.side
   // The first of the last group's stages that has code of its own, and the first that would only add zeros.
-  #set peeled = stages - tile.peeled * blocks
-  #set end = ((columns - 1) % 128 // 32 + 1) * blocks if job.float_bytes and not peeled else stages
+  #set peeled = 0 if tile.peels_group else stages - blocks
+  #set end = ((columns - 1) % 128 // 32 + 1) * blocks if job.float_bytes and not peeled and splits == 1 else stages
 fn multiply_{{job.tensor}}_{{inputs}}(thread: u32, tile_row: u32, span: Span, split: u32) {
     let team = thread / TEAM;
     let lane = thread % TEAM;
@@ -168,12 +149,10 @@ fn multiply_{{job.tensor}}_{{inputs}}(thread: u32, tile_row: u32, span: Span, sp
     let row{{i}} = {{job.tensor}}_row(span.slot * {{job.rows}} + min(first + own_row + {{further}}, {{job.rows - 1}}));
     #endif
     var unit{{i}}: {{job.tensor}}_Unit;
-    var warmed_unit{{i}} = 0u;
   #endfor
   #for i in range(pieces)
-    let input{{i}} = input_start(span, {{own_input(inputs, i) | trim}}) + split * 16 * GROUPS + {{"packed_piece" if job.float_bytes else ""}}(own_piece);
+    let input{{i}} = input_start(span, {{own_input(inputs, i) | trim}}) + {{"packed_piece" if job.float_bytes else ""}}(own_piece);
     var piece{{i}}: vec4<u32>;
-    var warmed_piece{{i}} = 0u;
   #endfor
   #for i in range(down)
     #for j in range(blocks)
@@ -181,26 +160,21 @@ fn multiply_{{job.tensor}}_{{inputs}}(thread: u32, tile_row: u32, span: Span, sp
     #endfor
   #endfor
 
-    // Only the host knows that this is 0. It keeps compilers from unrolling the loop, and from dropping `warmth`.
-    let zero = window.count >> 31;
-    let last = GROUPS - 1 + zero;
-    var warmth = 0u;
-    var group = 0u;
-{{ fetch(job, pieces, "0", 0) }}
+    var group = split * SPLIT_GROUPS;
+    // Only the host knows that the count adds nothing. Compilers that see the loop's length unroll it, and lose by it.
+    let last = min(group + SPLIT_GROUPS, GROUPS) - 1 + (window.count >> 31);
+{{ fetch(job, pieces, "group", 0) }}
 {{ put(job, pieces, inputs, 0) }}
-    group--;
-{{ warm(job, tensor, pieces) }}
-    for (group = 0; ; group++) {
+    for (; ; group++) {
 {{ run(job, pieces, inputs, 0, peeled, true) }}
         if group == last { break; }
 {{ run(job, pieces, inputs, peeled, stages, true) }}
-{{ warm(job, tensor, pieces) }}
     }
 {{ run(job, pieces, inputs, peeled, end, false) }}
 
   #for i in range(down)
     #for j in range(blocks)
-    if {{i}} * SIDE < span.count + (warmth & zero) && first + {{j}} * SIDE < {{job.rows}} {
+    if {{i}} * SIDE < span.count && first + {{j}} * SIDE < {{job.rows}} {
         let at = (span.start + {{i}} * SIDE) * WIDTH + (split * {{width}} + {{job.column}} + first + {{j}} * SIDE) / 4;
         {{ store("sum" ~ i ~ "_" ~ j, "products", "at", "WIDTH") }}
     }

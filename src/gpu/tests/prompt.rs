@@ -68,10 +68,10 @@ fn a_chunk_samples_its_last_token_for_the_next_window() {
 fn products_match_with_odd_shapes_and_activations_beyond_f16() {
     let mut case = Case::new(1);
     let x = case.input(96);
-    let [gate, up] = [Format::MXFP4, Format::IQ4_NL].map(|format| case.matrix(format, 96, 2048));
-    let part = case.part(gate, Finish::SwiGlu { up }, 2048);
+    let [gate, up] = [Format::MXFP4, Format::IQ4_NL].map(|format| case.matrix(format, 96, 2816));
+    let part = case.part(gate, Finish::SwiGlu { up }, 2816);
     let hidden = case.project(x, vec![part]);
-    // Few and long rows, which are split.
+    // Few and long rows, which are split unevenly.
     let out = case.linear(hidden, Format::Q6_K, 131);
     let graph = case.finish(out);
     let mut script = Script::random(&graph, 96, 1);

@@ -16,11 +16,9 @@ use crate::quant::Format;
 
 /// Products of different tensors start at multiples of this, a whole fragment on any device.
 const ALIGNMENT: usize = 16;
-const MOST_SPLITS: usize = 8;
+const MOST_SPLITS: usize = 10;
 /// Columns in a group of `wgsl/prompt/order.wgsl`.
 const GROUP: usize = 128;
-/// A split holds whole groups, and whole blocks of every format.
-const SPLIT_STEP: usize = 256;
 
 /// An input of products, as `wgsl/prompt/packed.wgsl` leaves it.
 #[derive(Clone)]
@@ -36,7 +34,7 @@ pub struct Product {
     tensors: Vec<(Matrix, usize)>,
     /// Of an input's products.
     pub width: usize,
-    /// Equal parts of the columns, whose products are left apart.
+    /// Runs of whole groups of columns, whose products are left apart.
     pub splits: usize,
 }
 
@@ -56,13 +54,13 @@ impl Product {
 
     /// Lets more workgroups share long rows, if there are few. Only the shape decides, since it changes the sums.
     pub fn split(&mut self) {
-        let least = match self.width {
-            ..=512 => 1024,
-            513..4096 => 2048,
-            _ => return,
+        let groups = self.columns().div_ceil(GROUP);
+        let most = match self.width {
+            ..=512 => (groups / 2).min(4096 / self.width),
+            _ if groups >= 32 => (groups / 8).min(8448 / self.width),
+            _ => 1,
         };
-        let most = MOST_SPLITS.min(self.columns() / least);
-        self.splits = (1..=most).rfind(|splits| self.columns().is_multiple_of(splits * SPLIT_STEP)).unwrap_or(1);
+        self.splits = groups.div_ceil(groups.div_ceil(most.clamp(1, MOST_SPLITS)));
     }
 
     fn columns(&self) -> usize {
@@ -176,13 +174,14 @@ impl Planner<'_> {
             "unit": unit,
             "tile": tile,
             "jobs": jobs,
-            "columns": product.columns() / splits,
+            "columns": product.columns(),
             "splits": splits,
             "bodies": if sorted.is_some() { tile.bodies(unit) } else { vec![tile.inputs] },
             "width": product.width,
             "pairs_per_input": sorted.map(|sorted| sorted.pairs_per_input),
         });
         tensors.declare(self.target, &mut parameters, &mut bindings);
+        // Its rows are often a multiple of 128 bytes apart, which makes loads of single words take turns.
         let declared = parameters["tensors"].as_array_mut().into_iter().flatten();
         declared
             .filter(|tensor| tensor["format"] == Format::Q8_0.name())

@@ -15,9 +15,8 @@ pub struct ProductTile {
     /// Columns of the inputs that are staged at a time: 64 or 128.
     pub reach: usize,
     pub threads: usize,
-    /// Quarters of the last group of columns that have code of their own. More is faster, but slower to compile.
-    pub peeled: usize,
-    pub warms: usize,
+    /// Whether all of the last group of columns has code of its own, and not only its end. It compiles more slowly.
+    pub peels_group: bool,
 }
 
 /// Of `wgsl/prompt/attend.wgsl`.
@@ -35,43 +34,37 @@ pub struct Teams {
     pub across: usize,
 }
 
-const fn large(inputs: usize, rows: usize, threads: usize, reach: usize) -> ProductTile {
-    ProductTile { inputs, rows, reach, threads, peeled: 4, warms: 0 }
+/// For 16×16 fragments: four teams.
+const fn large(inputs: usize, rows: usize, reach: usize) -> ProductTile {
+    ProductTile { inputs, rows, reach, threads: 128, peels_group: true }
 }
 
 impl ProductTile {
-    /// For `tokens` tokens and `rows` rows in all.
+    /// For `tokens` tokens and `rows` rows in all. It has no more inputs than a plan for so many has room for.
     pub fn dense(unit: MatrixUnit, tokens: usize, rows: usize) -> Self {
         if !unit.is_large() {
             return Self::small(unit, tokens > 32);
         }
-        // The largest that still gives most cores a workgroup.
+        // The largest that still gives every core work.
         let fills = |&(tile, least): &(Self, usize)| tokens / tile.inputs * rows.div_ceil(tile.rows) >= least;
-        let tiles = [(large(128, 128, 128, 64), 200), (large(64, 128, 128, 64), 264), (large(64, 64, 128, 128), 100)];
-        tiles.into_iter().find(fills).map_or(large(32, 64, 128, 128), |(tile, _)| tile)
+        let tiles = [(large(128, 128, 64), 160), (large(64, 128, 64), 176), (large(64, 64, 128), 100)];
+        tiles.into_iter().find(fills).map_or(large(32, 64, 128), |(tile, _)| tile)
     }
 
     /// For experts that have `mean` inputs each.
     pub fn experts(unit: MatrixUnit, mean: usize) -> Self {
         match (unit.is_large(), mean) {
             (false, _) => Self::small(unit, mean >= 32),
-            (true, ..24) => large(32, 128, 128, 128),
-            (true, ..128) => large(64, 128, 128, 64),
-            (true, _) => large(128, 256, 256, 128),
+            (true, ..24) => large(32, 128, 64),
+            (true, ..64) => large(64, 128, 64),
+            (true, _) => large(128, 128, 64),
         }
     }
 
-    /// For 8×8 fragments. Only subgroups of 32 have few enough units a thread to take two blocks.
+    /// For 8×8 fragments. Narrow teams, whose threads hold several units of a block, take only one.
     fn small(unit: MatrixUnit, is_long: bool) -> Self {
-        let teams = if unit.team == 32 { 4 } else { 8 };
-        Self {
-            inputs: if is_long { 64 } else { 32 },
-            rows: 64,
-            reach: 64,
-            threads: teams * unit.team,
-            peeled: 1,
-            warms: 0,
-        }
+        let threads = unit.team * if unit.team == 32 { 4 } else { 8 };
+        Self { inputs: if is_long { 64 } else { 32 }, rows: 64, reach: 64, threads, peels_group: false }
     }
 
     /// The lengths of span that get code of their own, so that a short one wastes less.
