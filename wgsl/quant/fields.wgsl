@@ -33,6 +33,11 @@ fn signed_octet(entry: vec2<u32>, signs: u32, first: u32) -> mat2x4<f32> {
     return mat2x4(a.x, b.x, c.x, d.x, a.y, b.y, c.y, d.y);
 }
 
+// Bits 2 and 3 of those magnitudes are always 0 and 1, so the second word, rotated by a byte, fits the first one's gaps.
+fn unfold_octet(both: u32) -> vec2<u32> {
+    return (vec2(both, (both >> 8) | (both << 24)) & vec2(0x67986798)) | vec2(0x10401040);
+}
+
 // An IQ3 entry has weights i and i + 2 in its halves, at bit 5 or (odd i) 10, in five bits each. `signs` are those of
 // two entries, as above, and `second` says which this is. They come out divided by FIELD / 32.
 fn signed_quad(entry: u32, signs: u32, first: u32, second: u32) -> vec4<f32> {

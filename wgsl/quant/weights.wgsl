@@ -18,11 +18,16 @@ struct Place { bank: u32, byte: u32, ahead: u32 }
 fn skip(at: Place, bytes: u32) -> Place { return Place(at.bank, at.byte + bytes, at.ahead); }
 
 #for book in codebooks
+  #if book.compact and chunk is defined and not staged
+var<storage, read> codebook_{{book.format}}: array<u32>; // [{{book.entries}}][2], then [{{book.entries}}]
+fn entry_{{book.format}}(i: u32) -> vec2<u32> { return unfold_octet(codebook_{{book.format}}[{{2 * book.entries}} + i]); }
+  #else
 var<storage, read> codebook_{{book.format}}: array<{{book.element}}>; // [{{book.entries}}]
-  #if staged
+    #if staged
 var<workgroup> staged_{{book.format}}: array<{{book.element}}, {{book.entries}}>;
-  #endif
+    #endif
 fn entry_{{book.format}}(i: u32) -> {{book.element}} { return {{"staged" if staged else "codebook"}}_{{book.format}}[i]; }
+  #endif
 #endfor
 
 fn stage_codebooks(thread: u32) {

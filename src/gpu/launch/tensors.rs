@@ -39,7 +39,8 @@ impl Tensors {
     }
 
     fn can_stage(&self) -> bool {
-        let bytes: usize = self.formats().into_iter().filter_map(codebook::table).map(|table| table.bytes.len()).sum();
+        let bytes: usize =
+            self.formats().into_iter().filter_map(codebook::table).map(|table| table.entries * table.entry_bytes).sum();
         bytes <= STAGED_BYTES
     }
 
@@ -73,7 +74,9 @@ impl Tensors {
         for format in self.formats() {
             if let Some(table) = codebook::table(format) {
                 bindings.push((format!("codebook_{format}"), Resource::Fixed(Fixed::Codebook(format))));
-                codebooks.push(json!({ "format": format.name(), "element": table.element, "entries": table.entries }));
+                codebooks.push(json!({
+                    "format": format.name(), "element": table.element, "entries": table.entries, "compact": table.compact,
+                }));
             }
         }
         parameters["tensors"] = tensors.into();

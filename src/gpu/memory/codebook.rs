@@ -9,6 +9,9 @@ pub struct Table {
     /// The WGSL type of an entry.
     pub element: &'static str,
     pub entries: usize,
+    pub entry_bytes: usize,
+    /// Whether the entries follow once more in a word each, for prompts, whose look-ups are bound by the cache.
+    pub compact: bool,
     pub bytes: Vec<u8>,
 }
 
@@ -21,7 +24,7 @@ pub fn table(format: Format) -> Option<&'static Table> {
 
 fn lay_out(format: Format) -> Option<Table> {
     let values = format.codebook();
-    let (element, size, bytes): (_, _, Vec<u8>) = match format {
+    let (element, entry_bytes, mut bytes): (_, _, Vec<u8>) = match format {
         _ if values.is_empty() => return None,
         Format::IQ4_NL | Format::IQ4_XS => {
             ("f32", 4, values.iter().flat_map(|level| f32::from(level.cast_signed()).to_le_bytes()).collect())
@@ -42,7 +45,17 @@ fn lay_out(format: Format) -> Option<Table> {
             ("vec2<u32>", 8, values.as_chunks().0.iter().flat_map(entry).flatten().collect())
         }
     };
-    Some(Table { element, entries: bytes.len() / size, bytes })
+    let (entries, compact) = (bytes.len() / entry_bytes, entry_bytes == 8);
+    if compact {
+        // For `unfold_octet`, which restores the bits that all entries have.
+        let fold = |words: &[u8; 8]| {
+            let [first, second] = bytemuck::cast::<_, [u32; 2]>(*words).map(|word| word & !0x1040_1040);
+            (first | second.rotate_left(8)).to_le_bytes()
+        };
+        let folded: Vec<_> = bytes.as_chunks().0.iter().flat_map(fold).collect();
+        bytes.extend(folded);
+    }
+    Some(Table { element, entries, entry_bytes, compact, bytes })
 }
 
 /// Two magnitudes in each half of a word, at bits `low` and `high` of it.

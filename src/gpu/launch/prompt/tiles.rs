@@ -1,7 +1,7 @@
 //! How a chunk's products and attention are spread over threads. None of it changes a result on a device.
 //!
-//! On an H100, all workgroups of a multiprocessor share 48 KiB of workgroup memory. So a tile just above 24 KiB
-//! takes half as long again as one just below, and staging a codebook or a second step costs more than it gains.
+//! On an H100, all workgroups of a multiprocessor share 48 KiB of workgroup memory. Tiles stay under 24 KiB, so that
+//! at least two take turns on it.
 
 use serde::Serialize;
 
@@ -27,7 +27,7 @@ pub struct AttentionTile {
     pub threads: usize,
 }
 
-/// A workgroup's teams, as a grid over its fragments.
+/// The teams of an attention tile, as a grid over its fragments.
 #[derive(Clone, Copy, Debug, Serialize)]
 pub struct Teams {
     pub down: usize,
@@ -64,7 +64,14 @@ impl ProductTile {
     /// For 8×8 fragments. Narrow teams, whose threads hold several units of a block, take only one.
     fn small(unit: MatrixUnit, is_long: bool) -> Self {
         let threads = unit.team * if unit.team == 32 { 4 } else { 8 };
-        Self { inputs: if is_long { 64 } else { 32 }, rows: 64, reach: 64, threads, peels_group: false }
+        // Teams of 8 are a software adapter's, where compiling takes longer than running.
+        Self {
+            inputs: if is_long && unit.team > 8 { 64 } else { 32 },
+            rows: 64,
+            reach: 64,
+            threads,
+            peels_group: false,
+        }
     }
 
     /// The lengths of span that get code of their own, so that a short one wastes less.
