@@ -117,7 +117,7 @@ impl CpuExecutor {
             run(&mut pass, graph.head..graph.ops.len());
             let rows = pass.values.all(graph.output);
             if window.want == Want::Values {
-                output.values = rows.into_iter().flat_map(narrowed).collect();
+                output.values = Vec::from_iter(rows.into_iter().map(narrowed)).concat();
             } else {
                 let draw = |(row, token): (_, &Token)| sample(&narrowed(row), &token.sampling, token.position);
                 output.samples = vec![None; skipped];

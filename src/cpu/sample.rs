@@ -25,8 +25,11 @@ pub fn sample(logits: &[f32], sampling: &Sampling, position: usize) -> Option<u3
     let distance = |logit: f32| (f64::from(largest) - f64::from(logit)) / f64::from(sampling.temperature);
     let (mut kept, mut floor) = (Cow::Borrowed(logits), f32::MIN);
     if let Some(index) = (sampling.top_k as usize).checked_sub(1).filter(|&index| index < logits.len()) {
-        let mut best = Vec::from_iter(blocks.at_least(blocks.floor(index + 1)).map(|(_, logit)| logit));
-        floor = *best.select_nth_unstable_by(index, |a, b| b.total_cmp(a)).1;
+        // A schema can leave fewer than k tokens within the horizon, and all others tied beyond it.
+        let horizon = (largest - HORIZON as f32 * sampling.temperature).next_down();
+        let mut best = Vec::from_iter(blocks.at_least(blocks.floor(index + 1).max(horizon)).map(|(_, logit)| logit));
+        let last = index.min(best.len() - 1);
+        floor = *best.select_nth_unstable_by(last, |a, b| b.total_cmp(a)).1;
         best.retain(|&logit| logit >= floor);
         kept = best.into();
     }

@@ -6,6 +6,7 @@ mod memory;
 mod windows;
 
 use std::collections::VecDeque;
+use std::time::Duration;
 
 use super::chat::ChatId;
 use super::device::Backend;
@@ -45,6 +46,8 @@ pub(super) struct Scheduler<'a> {
     flights: VecDeque<Flight>,
     /// By the replies that run, less one.
     costs: [Costs; MAX_SEQUENCES],
+    /// The time a token of the latest chunk.
+    prompt_pace: Option<Duration>,
     /// Whether the latest window was a part of a prompt.
     was_reading: bool,
     /// Chats that were dropped while a reply of theirs was still under way.
@@ -68,6 +71,7 @@ impl<'a> Scheduler<'a> {
             is_taken: Default::default(),
             flights: VecDeque::new(),
             costs: std::array::from_fn(|others| Costs::new(others + 1)),
+            prompt_pace: None,
             was_reading: false,
             closing: Vec::new(),
             should_trim: false,

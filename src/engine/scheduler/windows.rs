@@ -14,14 +14,17 @@ use crate::{Error, Result};
 
 /// Windows queued at a time: one runs while the next is encoded.
 const IN_FLIGHT: usize = 2;
+/// No part of a prompt is queued behind a chunk that takes longer, since it would only put off a cancellation.
+const LONG_CHUNK: Duration = Duration::from_secs(1);
 
 /// A window that the executor holds.
 pub(super) struct Flight {
     shares: Vec<Share>,
     want: Want,
-    /// The time that it took to draft and submit, if it tells what drafts cost: it generates, for every job.
-    /// Where experts stream, that is most of the window's time.
-    spent: Option<Duration>,
+    /// The time that it took to draft and submit. Where experts stream, that is most of the window's.
+    spent: Duration,
+    /// Whether its time tells what drafts cost: it generates, and for every job.
+    is_telling: bool,
 }
 
 /// One job's tokens in a window.
@@ -39,6 +42,10 @@ struct Share {
 }
 
 impl Flight {
+    fn size(&self) -> usize {
+        self.shares.last().map_or(0, |share| share.tokens.end)
+    }
+
     fn share(&self, sequence: usize) -> Option<&Share> {
         self.shares.iter().find(|share| share.sequence == sequence)
     }
@@ -62,6 +69,10 @@ impl Scheduler<'_> {
     }
 
     fn submit_prompt(&mut self) -> bool {
+        let is_long = |tokens| self.prompt_pace.is_none_or(|pace| pace * tokens as u32 > LONG_CHUNK);
+        if self.flights.iter().any(|flight| flight.size() > MAX_WINDOW && is_long(flight.size())) {
+            return false;
+        }
         let Some(index) = self.running.iter().position(|(_, job)| !job.is_over() && job.is_reading()) else {
             return false;
         };
@@ -80,7 +91,7 @@ impl Scheduler<'_> {
         };
         let is_checkpoint = job.checkpoints.pop_if(|length| *length == job.fed).is_some();
         self.was_reading = true;
-        let submitted = self.submit(tokens, vec![share], want, None);
+        let submitted = self.submit(tokens, vec![share], want, Instant::now(), false);
         if is_checkpoint {
             self.keep(index);
         }
@@ -113,7 +124,7 @@ impl Scheduler<'_> {
         }
         self.running.sort_by_key(|(sequence, _)| shares.iter().any(|share| share.sequence == *sequence));
         self.was_reading = false;
-        self.submit(tokens, shares, want, is_telling.then_some(start))
+        self.submit(tokens, shares, want, start, is_telling)
     }
 
     /// The jobs that can share the next window, each with the tokens that it must feed, and what they want.
@@ -142,8 +153,8 @@ impl Scheduler<'_> {
         (job.can_run_ahead() && !has_drafts).then(|| vec![Id::Sampled(share.tokens.end - 1)])
     }
 
-    /// Whether it was taken. `start` is when work on it began, if its time is telling.
-    fn submit(&mut self, tokens: Vec<Token>, shares: Vec<Share>, want: Want, start: Option<Instant>) -> bool {
+    /// Whether it was taken. `start` is when work on it began.
+    fn submit(&mut self, tokens: Vec<Token>, shares: Vec<Share>, want: Want, start: Instant, is_telling: bool) -> bool {
         let window = Window { tokens, want, input: Vec::new() };
         let submitted = match self.executor.submit(window.clone()) {
             Err(Error::OutOfMemory(_)) if self.prefixes.remove(&mut *self.executor, |_| true) => {
@@ -152,7 +163,7 @@ impl Scheduler<'_> {
             submitted => submitted,
         };
         let Err(error) = submitted else {
-            self.flights.push_back(Flight { shares, want, spent: start.map(|start| start.elapsed()) });
+            self.flights.push_back(Flight { shares, want, spent: start.elapsed(), is_telling });
             return true;
         };
         let shares = if let Error::OutOfMemory(_) = error { self.spare_all_but_the_longest(shares) } else { shares };
@@ -183,13 +194,15 @@ impl Scheduler<'_> {
                 return self.fail(flight.shares, error);
             }
         };
-        let size = flight.shares.last().map_or(0, |share| share.tokens.end);
-        let replies = flight.shares.len();
+        let (size, replies) = (flight.size(), flight.shares.len());
         for share in flight.shares {
             self.deliver(share, flight.want, &output, size);
         }
-        if let Some(spent) = flight.spent {
-            self.costs[replies - 1].note(size, spent + start.elapsed());
+        let time = flight.spent + start.elapsed();
+        if size > MAX_WINDOW {
+            self.prompt_pace = Some(time / size as u32);
+        } else if flight.is_telling {
+            self.costs[replies - 1].note(size, time);
         }
     }
 

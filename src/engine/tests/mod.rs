@@ -2,6 +2,7 @@ mod disk;
 mod drafts;
 mod lent;
 mod memory;
+mod scheduling;
 mod state;
 mod steering;
 
