@@ -1,11 +1,9 @@
 //! Feeds windows to the GPU, encoding each while the one before runs.
 
-use std::collections::{BTreeSet, HashMap, VecDeque};
+use std::collections::{BTreeSet, VecDeque};
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
-
-use rayon::prelude::*;
+use std::time::Duration;
 
 use super::inputs::{Inputs, NOT_FINITE, Results};
 use super::launch::prompt::MAX_CHUNK;
@@ -15,8 +13,8 @@ use super::plan::{Extent, Plan, Streams};
 use super::profile::Profiler;
 use super::program::{Kernels, Run, capacity};
 use super::streaming::Streamer;
-use super::submitter::{Submitter, VALUES_AT};
-use super::tiles::{Site, Tile, Tiles};
+use super::submitter::{Submitted, Submitter, VALUES_AT, cuts_around_pause};
+use super::tiles::{Site, Tile};
 use super::{Gpu, launch, tune};
 use crate::executor::{Executor, Id, MAX_SEQUENCES, MAX_WINDOW, Output, TAPPED_TOKENS, Timing, Want, Window};
 use crate::experts::{self, ExpertCounts, ExpertMap, Footprint, Streaming};
@@ -68,8 +66,7 @@ pub struct GpuExecutor {
 }
 
 struct Running {
-    submission: wgpu::SubmissionIndex,
-    submitted: Instant,
+    submitted: Submitted,
     /// Whether its time says more of the disk than of the device.
     has_stalled: bool,
     readback: Readback,
@@ -156,17 +153,6 @@ impl GpuExecutor {
         Ok(sites.into_iter().map(|site| (site.clone(), tiles.get(self.gpu.target.class, &site, capacity))).collect())
     }
 
-    /// Compiles, on all cores, the products that windows of `tokens` would need with each choice of tiles.
-    pub(super) fn precompile(&mut self, choices: &[Tiles], tokens: usize) -> Result<()> {
-        let (gpu, graph) = (&self.gpu, &self.graph);
-        let products = |tiles| {
-            let launches = launch::plan(graph, gpu.target, tiles, capacity(tokens))?.launches.into_iter();
-            Ok(launches.filter(|launch| launch.site.is_some()).map(|launch| (launch.variant(), launch)).collect())
-        };
-        let variants: Vec<HashMap<_, _>> = choices.par_iter().map(products).collect::<Result<_>>()?;
-        self.kernels.pipelines.compile(gpu, variants.iter().flatten(), self.guarded)
-    }
-
     /// Every intermediate buffer, as the last window of this size left it.
     pub fn read_scratch(&self, tokens: usize) -> Result<Vec<Vec<u8>>> {
         self.kernels.program(tokens).map_or(Ok(Vec::new()), |program| program.read_scratch(&self.gpu))
@@ -204,10 +190,12 @@ impl GpuExecutor {
             program.poison(gpu);
         }
         self.serial = self.serial.wrapping_add(1);
-        // What comes before the pause keeps the GPU busy while the host waits for ids.
         let (pause, end) = (program.plan.pause, program.plan.launches.len());
-        let mut cuts = if run.is_chunk() { self.pace.cuts(&self.graph, &program.plan, run.extent) } else { Vec::new() };
-        cuts.extend(pause);
+        let cuts = if run.is_chunk() {
+            self.pace.cuts(&self.graph, &program.plan, run.extent).into_iter().chain(pause).collect()
+        } else {
+            cuts_around_pause(&program.plan)
+        };
         let (inputs, buffer) = self.inputs_for(run.extent.tokens);
         inputs.write_early(&gpu.queue, buffer, window, self.serial);
 
@@ -222,11 +210,10 @@ impl GpuExecutor {
         let (Submitter { readback, submitted, .. }, stalled) = (submitter, stalled(&streamer) - stalled_before);
         self.streamer = streamer;
         queued?;
-        let (submission, [first, last]) = submitted.expect("every plan ends with a stamp");
-        let submitted = if run.is_chunk() || self.streamer.is_some() { first } else { last };
-        let has_stalled = 4 * stalled > submitted.elapsed();
+        let submitted = submitted.expect("every plan ends with a stamp");
+        let has_stalled = 4 * stalled > submitted.since.elapsed();
         self.routed_tokens = if run.is_chunk() { self.routed_tokens } else { run.extent.tokens };
-        self.running.push_back(Running { submission, submitted, has_stalled, readback, serial: self.serial, run });
+        self.running.push_back(Running { submitted, has_stalled, readback, serial: self.serial, run });
         Ok(())
     }
 
@@ -267,10 +254,12 @@ impl GpuExecutor {
     }
 
     fn read(&mut self, running: Running) -> Result<Output> {
-        let Running { submission, mut readback, serial, run, submitted, has_stalled } = running;
+        let Running { mut readback, serial, run, submitted, has_stalled } = running;
         let tokens_if = |want| if run.want == want { run.extent.tokens } else { 0 };
         let [_, value_bytes, tap_bytes] = self.output_bytes(run);
-        let (results, values, taps): (Results, _, _) = readback.read(&self.gpu, submission, |bytes| {
+        // The bulk of a window is retired while its end runs.
+        submitted.previous.map_or(Ok(()), |previous| self.gpu.wait(previous))?;
+        let (results, values, taps): (Results, _, _) = readback.read(&self.gpu, submitted.latest, |bytes| {
             let values = bytemuck::pod_collect_to_vec(&bytes[VALUES_AT..][..value_bytes]);
             let taps = bytemuck::pod_collect_to_vec(&bytes[VALUES_AT + value_bytes..][..tap_bytes]);
             (bytemuck::pod_read_unaligned(&bytes[..size_of::<Results>()]), values, taps)
@@ -287,7 +276,7 @@ impl GpuExecutor {
         self.samples.clear();
         if run.is_chunk() {
             if !has_stalled {
-                self.pace.record(&self.graph, run.extent, submitted.elapsed());
+                self.pace.record(&self.graph, run.extent, submitted.since.elapsed());
             }
             self.samples.resize(sampled.saturating_sub(1), None);
             sampled = sampled.min(1);
@@ -358,8 +347,8 @@ impl Executor for GpuExecutor {
     fn time(&mut self, window: Window) -> Result<Duration> {
         self.start(&window, None)?;
         let running = self.running.back().expect("it was just started");
-        self.gpu.wait(running.submission.clone())?;
-        let time = running.submitted.elapsed();
+        self.gpu.wait(running.submitted.latest.clone())?;
+        let time = running.submitted.since.elapsed();
         self.wait()?;
         Ok(time)
     }

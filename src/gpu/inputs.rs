@@ -129,10 +129,11 @@ impl Inputs {
     }
 }
 
-/// A feed for each token. A chunk's are worth all cores, and a window's are not.
+/// A feed for each token. A chunk's are worth all cores, and a window's only if they come from the disk.
 fn rows(feed: &Feed, tokens: usize, fill: impl Fn(usize, &mut [f32]) + Sync) -> Vec<f32> {
     let mut rows = vec![0.0; tokens * feed.out.width];
-    let parts = rows.par_chunks_mut(feed.out.width).enumerate().with_min_len(4 * MAX_WINDOW);
+    let parts =
+        rows.par_chunks_mut(feed.out.width).enumerate().with_min_len(if is_late(feed) { 1 } else { 4 * MAX_WINDOW });
     parts.for_each(|(index, out)| fill(index, out));
     rows
 }

@@ -6,6 +6,7 @@ use std::time::Instant;
 use super::GpuExecutor;
 use super::inputs::Results;
 use super::memory::Readback;
+use super::plan::{Phase, Plan};
 use super::profile::Profiler;
 use super::program::{Program, Run};
 use crate::Result;
@@ -26,8 +27,14 @@ pub struct Submitter<'a> {
     pub readback: Readback,
     /// The first launch that needs the late feeds, until they are written.
     pub pause: Option<usize>,
-    /// The latest submission, and when the first and the latest were made.
-    pub submitted: Option<(wgpu::SubmissionIndex, [Instant; 2])>,
+    pub submitted: Option<Submitted>,
+}
+
+pub struct Submitted {
+    pub latest: wgpu::SubmissionIndex,
+    pub previous: Option<wgpu::SubmissionIndex>,
+    /// When the first was made.
+    pub since: Instant,
 }
 
 impl Submitter<'_> {
@@ -77,20 +84,32 @@ impl Submitter<'_> {
         }
         let now = Instant::now();
         let submission = self.executor.gpu.submit(commands)?;
-        let first = self.submitted.take().map_or(now, |(_, [first, _])| first);
-        self.submitted = Some((submission.clone(), [first, now]));
+        let (previous, since) = self.submitted.take().map_or((None, now), |made| (Some(made.latest), made.since));
+        self.submitted = Some(Submitted { latest: submission.clone(), previous, since });
         Ok(submission)
     }
 
-    /// Encodes and submits launches.
+    /// Encodes and submits launches. A window's are all encoded first, so that none is left for after its pause.
     pub fn queue(&mut self, launches: Range<usize>) -> Result<()> {
-        let mut start = launches.start;
+        let (mut start, mut encoded) = (launches.start, Vec::new());
         while start < launches.end {
             let end = self.cuts.iter().copied().filter(|&cut| cut > start).fold(launches.end, usize::min);
-            let commands = self.encode(std::slice::from_ref(&(start..end))).finish();
-            self.submit(commands, end)?;
+            encoded.push((self.encode(std::slice::from_ref(&(start..end))).finish(), end));
+            if self.run.is_chunk() || end == launches.end {
+                encoded.drain(..).try_for_each(|(commands, end)| self.submit(commands, end).map(drop))?;
+            }
             start = end;
         }
         Ok(())
     }
+}
+
+/// The launches at which a window that pauses starts a new submission.
+///
+/// What comes before the pause keeps the GPU busy while the host waits for ids. Submitting and retiring take the host
+/// longer the more launches there are, so only short submissions border on that wait.
+pub fn cuts_around_pause(plan: &Plan) -> Vec<usize> {
+    const SHORT: usize = 12;
+    let head = plan.launches.partition_point(|launch| launch.phase == Phase::Body);
+    plan.pause.map_or_else(Vec::new, |pause| vec![pause, pause + SHORT, head])
 }

@@ -1,13 +1,16 @@
 //! Measures tiles on the GPU at hand, inside a real model, and caches the winners.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 use std::path::Path;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use rayon::prelude::*;
+
+use super::program::capacity;
 use super::record;
 use super::tiles::{Site, Stage, Tile, Tiles};
-use super::{Gpu, GpuExecutor, Settings};
+use super::{Gpu, GpuExecutor, Kernels, Settings, launch};
 use crate::executor::{Executor, Id, Sampling, Token, Want, Window};
 use crate::graph::{Graph, Op, Source};
 use crate::{Progress, Result};
@@ -85,6 +88,18 @@ pub fn tune(
     Ok(report)
 }
 
+impl Kernels {
+    /// Compiles, on all cores, what windows of `tokens` could need with each choice of tiles.
+    pub fn precompile(&mut self, gpu: &Gpu, graph: &Graph, choices: &[Tiles], tokens: usize) -> Result<()> {
+        let variants = |tiles| {
+            let launches = launch::plan(graph, gpu.target, tiles, capacity(tokens))?.launches.into_iter();
+            Ok(launches.map(|launch| (launch.variant(), launch)).collect())
+        };
+        let variants: Vec<HashMap<_, _>> = choices.par_iter().map(variants).collect::<Result<_>>()?;
+        self.pipelines.compile(gpu, variants.iter().flatten(), false)
+    }
+}
+
 impl GpuExecutor {
     /// Keeps the GPU busy until its clock is up. It drops within moments of idling, as while shaders compile.
     pub fn warm_up(&mut self, graph: &Graph, tokens: usize) -> Result<()> {
@@ -105,7 +120,7 @@ impl GpuExecutor {
         tokens: usize,
         wanted: impl Fn(&Site, &Tile, &Tile) -> bool,
     ) -> Result<BTreeMap<Site, Vec<(Tile, Duration)>>> {
-        let capacity = super::program::capacity(tokens);
+        let capacity = capacity(tokens);
         let original = self.kernels().tiles().clone();
         let mut trials = BTreeMap::new();
         for (site, current) in self.sites(tokens)? {
@@ -131,7 +146,8 @@ impl GpuExecutor {
                 tiles
             })
             .collect();
-        self.precompile(&rounds, tokens)?;
+        let gpu = self.gpu.clone();
+        self.kernels().precompile(&gpu, graph, &rounds, tokens)?;
         self.warm_up(graph, tokens)?;
         for (round, tiles) in rounds.into_iter().enumerate() {
             self.kernels().set_tiles(tiles);

@@ -16,7 +16,7 @@ fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) t
     if count <= BLOCKS { return; }
 
     var search = begin_search(thread, BLOCKS);
-    for (var round = 0; round < 4; round++) {
+    while search.low != search.high && search.need < search.inside {
         for (var first = thread; first < count; first += 8 * 256) {
 #for i in range(8)
             let key{{i}} = key_of(id.x, min(first + {{256 * i}}, count - 1));
@@ -28,23 +28,23 @@ fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) t
         search = narrow(thread, search, 0.0);
     }
 
-    // Each thread lists a run of blocks: all that beat the cutoff, and the first `search.need` that tie with it.
+    // Each thread lists a run of blocks: all that beat the cutoff, and the first `search.need` within its range.
     let run = (count + 255) / 256;
     let end = min(thread * run + run, count);
     var better = 0u;
     var tied = 0u;
     for (var block = thread * run; block < end; block++) {
         better += u32(key_of(id.x, block) < search.low);
-        tied += u32(key_of(id.x, block) == search.low);
+        tied += u32(is_inside(search, key_of(id.x, block)));
     }
     tied = scan(thread, tied).x;
     var place = id.x * BLOCKS + scan(thread, better).x + min(tied, search.need);
     for (var block = thread * run; block < end; block++) {
         let key = key_of(id.x, block);
-        if key < search.low || (key == search.low && tied < search.need) {
+        if key < search.low || (is_inside(search, key) && tied < search.need) {
             selection[place] = block;
             place++;
         }
-        tied += u32(key == search.low);
+        tied += u32(is_inside(search, key));
     }
 }

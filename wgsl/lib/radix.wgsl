@@ -2,7 +2,7 @@
 
 var<workgroup> histogram: array<atomic<u32>, 256>;
 var<workgroup> scan_parts: array<u32, {{256 // subgroup}}>;
-var<workgroup> crossing: vec2<u32>;
+var<workgroup> crossing: vec3<u32>;
 
 // The sum over the threads before this one, and over all.
 fn scan(thread: u32, own: u32) -> vec2<u32> {
@@ -27,17 +27,21 @@ struct Search {
     high: u32,
     // What the keys in that range must still contribute.
     need: u32,
+    // What they weigh.
+    inside: u32,
     shift: u32,
 }
 
 fn begin_search(thread: u32, goal: u32) -> Search {
     atomicStore(&histogram[thread], 0u);
     workgroupBarrier();
-    return Search(0, 0xffffffff, goal, 24);
+    return Search(0, 0xffffffff, goal, 0xffffffff, 24);
 }
 
+fn is_inside(search: Search, key: u32) -> bool { return key >= search.low && key <= search.high; }
+
 fn tally(search: Search, key: u32, weight: u32) {
-    if key >= search.low && key <= search.high && weight != 0 {
+    if is_inside(search, key) && weight != 0 {
         atomicAdd(&histogram[(key >> search.shift) & 255], weight);
     }
 }
@@ -50,8 +54,8 @@ fn narrow(thread: u32, search: Search, share: f32) -> Search {
     let extra = select(0u, u32(ceil(share * f32(sums.y))), search.shift == 24);
     let need = min(max(search.need + extra, 1u), sums.y);
     // With no weight at all, thread 0 answers.
-    if (sums.x < need || (need == 0 && thread == 0)) && need <= sums.x + own { crossing = vec2(thread, need - sums.x); }
+    if (sums.x < need || (need == 0 && thread == 0)) && need <= sums.x + own { crossing = vec3(thread, need - sums.x, own); }
     let found = workgroupUniformLoad(&crossing);
     let low = search.low | (found.x << search.shift);
-    return Search(low, low | ((1u << search.shift) - 1), found.y, search.shift - 8);
+    return Search(low, low | ((1u << search.shift) - 1), found.y, found.z, search.shift - 8);
 }

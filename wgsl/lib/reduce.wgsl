@@ -7,6 +7,12 @@
   #endfor
 #endmacro
 
+#macro team_max(value, lanes)
+  #for mask in [1, 2, 4, 8, 16, 32] if mask < lanes
+    {{value}} = max({{value}}, subgroupShuffleXor({{value}}, {{mask}}u));
+  #endfor
+#endmacro
+
 // all_sum and all_max of a `type`, which all `threads` (a power of two) call and which all get the result of.
 #macro across_workgroup(threads, type="vec4<f32>")
   #set parts = threads // subgroup

@@ -3,6 +3,7 @@
 // A team of `tile.lanes` threads per stream takes `tile.rows` rows of each matrix. Each lane decodes a unit once
 // and applies it to every token. The order of a sum depends on `tile.lanes` alone, so no other part of the tile,
 // and no window size, changes a bit of it.
+#from "quant/weights.wgsl" import row_place
 
 // Declares where a workgroup's sums go, as [team][token][row][matrix][stream][part]. Lanes are summed by shuffles
 // in runs of `tile.run`, each of which leaves a part. `capacity` is the most tokens.
@@ -23,61 +24,65 @@ fn {{name}}_total(row: u32, token: u32, matrix: u32, matrices: u32, stream: u32)
 }
 #endmacro
 
-// Multiplies rows from `first` on (clamped to `last`) by the `tokens` rows `inputs` of the binding `x`.
+// Declares `name(first, last)`: the strands of a team, which are its rows of each matrix, clamped to `last`.
+#macro strands(name, tile, matrices)
+fn {{name}}(first: u32, last: u32) -> array<Place, {{tile.rows * matrices | length}}> {
+    return array(
+  #for row in range(tile.rows)
+    #for m in matrices
+        {{ row_place(m, "min(first + " ~ row ~ ", last)") }},
+    #endfor
+  #endfor
+    );
+}
+#endmacro
+
+// Multiplies strands, of any views of the tensors of `matrices`, by the `tokens` rows `inputs` of the binding `x`.
 #macro dot(name, sums, tile, matrices, x, columns, streams, tokens)
   #set units = columns // 32
   #set stream_units = units // streams
-  #set strands = tile.rows * matrices | length
+  #set count = tile.rows * matrices | length
   #set parts = tile.lanes // tile.run
-fn {{name}}(thread: u32, first: u32, last: u32, inputs: array<u32, {{tokens}}>) {
+  #set decoders = (matrices * tile.rows) | map(attribute="tensor") | list
+fn {{name}}(thread: u32, places: array<Place, {{count}}>, inputs: array<u32, {{tokens}}>) {
     let lane = thread % {{tile.lanes}};
     let stream = thread / {{tile.lanes}} % {{streams}};
-  #for row in range(tile.rows)
-    let row{{row}} = min(first + {{row}}, last);
-    #for m in matrices
-      #set run = "row" ~ row if m.run == m.stride else "row" ~ row ~ " / " ~ m.run ~ " * " ~ m.stride ~ " + row" ~ row ~ " % " ~ m.run
-    let place{{row * loop.length + loop.index0}} = {{m.tensor}}_row({{m.first}} + {{run}});
-    #endfor
-  #endfor
-  #for i in range(tokens * strands)
+  #for i in range(tokens * count)
     var sum{{i}} = 0.0;
   #endfor
 
     for (var step = 0u; step < {{(stream_units + tile.lanes - 1) // tile.lanes}}; step++) {
   #if stream_units % tile.lanes
-        let inside = step * {{tile.lanes}} + lane < {{stream_units}};
-        let unit = stream * {{stream_units}} + select(0, step * {{tile.lanes}} + lane, inside);
-  #else
-        let inside = true;
-        let unit = stream * {{stream_units}} + step * {{tile.lanes}} + lane;
+        if step * {{tile.lanes}} + lane >= {{stream_units}} { break; }
   #endif
-  #for s in range(strands)
-    #set m = matrices[s % matrices | length]
+        let unit = stream * {{stream_units}} + step * {{tile.lanes}} + lane;
+  #for m in matrices * tile.rows
+    #set s = loop.index0
     #set step_bytes = tile.lanes * 32 // m.block.weights * m.block.bytes
     #if tile.lanes * 32 % m.block.weights or step_bytes % 4 or tile.lanes > stream_units
-        let unit{{s}} = {{m.tensor}}_open(place{{s}}, unit);
+        let unit{{s}} = {{m.tensor}}_open(places[{{s}}], unit);
     #else
-        let ahead{{s}} = Place(place{{s}}.bank, place{{s}}.byte, select(0, step, inside) * {{step_bytes}});
+        let ahead{{s}} = Place(places[{{s}}].bank, places[{{s}}].byte, step * {{step_bytes}});
         let unit{{s}} = {{m.tensor}}_open(ahead{{s}}, stream * {{stream_units}} + lane);
     #endif
   #endfor
-  #for i in range(tokens * strands)
-        var part{{i}} = 0.0;
+  #for i in range(tokens * count)
+        var part{{i}} = select(sum{{i}}, 0.0, {{decoders[i % count]}}_SCALED);
   #endfor
   #for j in range(8)
-    #for s in range(strands)
-        let w{{j}}_{{s}} = {{matrices[s % matrices | length].tensor}}_four{{j}}(unit{{s}});
+    #for W in decoders
+        let w{{j}}_{{loop.index0}} = {{W}}_four{{j}}(unit{{loop.index0}});
     #endfor
     #for t in range(tokens)
         let x{{j}}_{{t}} = {{x}}[inputs[{{t}}] * {{8 * units}} + unit + {{j * units}}];
-      #for s in range(strands)
-        part{{t * strands + s}} = chain(w{{j}}_{{s}}, x{{j}}_{{t}}, part{{t * strands + s}});
+      #for s in range(count)
+        part{{t * count + s}} = chain(w{{j}}_{{s}}, x{{j}}_{{t}}, part{{t * count + s}});
       #endfor
     #endfor
-    #for i in range(tokens * strands) if j % 4 == 3
-      #set W = matrices[i % matrices | length].tensor
+    #for i in range(tokens * count) if j % 4 == 3
+      #set W = decoders[i % count]
         if {{"true" if j == 7 else W ~ "_HALVES"}} {
-            sum{{i}} = fma(select(0.0, unit{{i % strands}}.scale[{{j // 4}}], inside), part{{i}} * {{W}}_GAIN, sum{{i}});
+            sum{{i}} = select(part{{i}}, fma(unit{{i % count}}.scale[{{j // 4}}], part{{i}} * {{W}}_GAIN, sum{{i}}), {{W}}_SCALED);
             part{{i}} = 0.0;
         }
     #endfor
@@ -87,7 +92,7 @@ fn {{name}}(thread: u32, first: u32, last: u32, inputs: array<u32, {{tokens}}>) 
     // While a lane holds an even number of sums, it trades half of them away, which halves the shuffles.
     var held = 0u;
     var writes = true;
-  #set left = namespace(count=tokens * strands)
+  #set left = namespace(count=tokens * count)
   #for mask in [1, 2, 4, 8, 16] if mask < tile.run
     let upper{{mask}} = (lane & {{mask}}) != 0;
     #if left.count % 2 == 0

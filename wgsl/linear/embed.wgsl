@@ -1,6 +1,6 @@
 // Decodes each token's row of the embedding into every stream. A thread takes four weights.
 #from "lib/stream.wgsl" import writer
-#from "quant/weights.wgsl" import declare
+#from "quant/weights.wgsl" import declare, row_place
 #include "lib/window.wgsl"
 
 {{ declare(tensors, codebooks, false, 128) }}
@@ -15,7 +15,7 @@ fn main(@builtin(global_invocation_id) id: vec3<u32>) {
     if source != KNOWN { token = results.samples[source]; }
     let row = select(0, token, token < {{rows}});
 
-    let unit = {{table.tensor}}_open({{table.tensor}}_row({{table.first}} + row / {{table.run}} * {{table.stride}} + row % {{table.run}}), id.x / 8);
+    let unit = {{table.tensor}}_open({{ row_place(table, "row") }}, id.x / 8);
     var four = vec4(0.0);
 #for j in range(8)
     if id.x % 8 == {{j}} { four = {{table.tensor}}_four{{j}}(unit) * {{table.tensor}}_GAIN * unit.scale[{{j // 4}}] * {{scale}}; }

@@ -1,7 +1,7 @@
 // Dense products of one input, for a window of tokens. Each job has its own range of workgroups.
 // A workgroup takes `tile.group` tokens; neighbouring ones take the others, and find the weights in the cache.
 #from "lib/layout.wgsl" import place
-#from "linear/dot.wgsl" import dot, steps, totals
+#from "linear/dot.wgsl" import dot, steps, strands, totals
 #from "linear/finish.wgsl" import ends, finished
 #from "linear/input.wgsl" import input
 #from "quant/weights.wgsl" import declare
@@ -32,7 +32,7 @@ fn {{J}}_normed_at(token: u32, stream: u32, row: u32) -> f32 {
 }
   #endif
 
-{{ dot(J ~ "_dot", "sums", tile, job.matrices, "x", x.width, x.streams, tile.group) }}
+{{ strands(J ~ "_strands", tile, job.matrices) }}
 
 // What an item, [token][stream][row of the workgroup], needs besides its product. The bias is last.
 fn {{J}}_inputs(first: u32, item: u32) -> vec4<f32> {
@@ -63,17 +63,49 @@ fn {{J}}_finish(row: u32, item: u32, inputs: vec4<f32>) {
   #endif
 }
 
-fn {{J}}(thread: u32, first: u32) {
-    var inputs = {{J}}_inputs(first, thread);
-    if thread < {{threads}} {
-        {{J}}_dot(thread, first + thread / {{tile.lanes * x.streams}} * {{tile.rows}}, {{job.rows - 1}}, array({% for t in range(tile.group) %}first_token + {{t}}, {% endfor %}));
-    }
-    workgroupBarrier();
+fn {{J}}_end(thread: u32, first: u32, early: vec4<f32>) {
+  #if tile.teams * tile.rows * copies * tile.group <= threads + spare
+    let row = first + thread % ROWS;
+    if thread < ROWS * {{copies * tile.group}} && row < {{job.rows}} { {{J}}_finish(row, thread, early); }
+  #else
+    var inputs = early;
     for (var item = thread; item < ROWS * {{copies * tile.group}}; item += THREADS) {
         if item != thread { inputs = {{J}}_inputs(first, item); }
         let row = first + item % ROWS;
         if row < {{job.rows}} { {{J}}_finish(row, item, inputs); }
     }
+  #endif
+}
+#endfor
+
+#macro own_job(among)
+  #for job in among
+    {{"" if loop.first else "else "}}{{"" if loop.last else "if group < " ~ job.groups.end}} {
+        let first = (group - {{job.groups.start}}) * ROWS;
+{{ caller(job) }}
+    }
+  #endfor
+#endmacro
+
+// Neighbouring jobs on the same tensors share one product's code, since instruction caches are small.
+#for leader in jobs if leader.leader == leader.name
+  #set led = jobs | selectattr("leader", "eq", leader.name) | list
+{{ dot(leader.name ~ "_dot", "sums", tile, leader.matrices, "x", x.width, x.streams, tile.group) }}
+
+fn {{leader.name}}(thread: u32, group: u32) {
+    var inputs: vec4<f32>;
+    var places: array<Place, {{tile.rows * leader.matrices | length}}>;
+  #call(job) own_job(led)
+        inputs = {{job.name}}_inputs(first, thread);
+        places = {{job.name}}_strands(first + thread / {{tile.lanes * x.streams}} * {{tile.rows}}, {{job.rows - 1}});
+  #endcall
+    if thread < {{threads}} {
+        {{leader.name}}_dot(thread, places, array({% for t in range(tile.group) %}first_token + {{t}}, {% endfor %}));
+    }
+    workgroupBarrier();
+  #call(job) own_job(led)
+        {{job.name}}_end(thread, first, inputs);
+  #endcall
 }
 #endfor
 
@@ -84,8 +116,8 @@ fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) t
     first_token = index % {{tokens // tile.group}} * {{tile.group}};
     stage_codebooks(thread);
     {{"if thread >= " ~ threads ~ " { begin_input(thread - " ~ threads ~ "); }" if spare else "begin_input(thread);"}}
-#for job in jobs
-    {{"" if loop.first else "else "}}if group < {{job.groups.end}} { {{job.name}}(thread, (group - {{job.groups.start}}) * ROWS); }
+#for leader in jobs if leader.leader == leader.name
+    {{"" if loop.first else "else "}}if group < {{(jobs | selectattr("leader", "eq", leader.name) | last).groups.end}} { {{leader.name}}(thread, group); }
 #endfor
 #if x.norm == "measure"
     if group == 0 { publish_scales(thread); }

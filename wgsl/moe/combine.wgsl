@@ -1,7 +1,7 @@
 // Mixes a token's (y) experts in rank order for a tile of rows (x), adds the gated shared expert, and adds all that
 // to the residual. Fused, it does the down products itself, with `tile.teams` teams on each expert.
 #from "lib/stream.wgsl" import residual
-#from "linear/dot.wgsl" import dot, steps, totals
+#from "linear/dot.wgsl" import dot, steps, strands, totals
 #from "quant/weights.wgsl" import declare
 #include "lib/math.wgsl"
 #include "moe/group.wgsl"
@@ -25,6 +25,7 @@ var<workgroup> weights: array<f32, TOP_K>;
 {{ steps() }}
 {{ totals("sums", tile, 1, 1, top_k * tile.teams, 1) }}
 {{ dot("multiply", "sums", tile, [down], "hidden", columns, 1, 1) }}
+{{ strands("strands", tile, [down]) }}
 
 var<workgroup> products: array<f32, TOP_K * ROWS>;
 
@@ -74,7 +75,7 @@ fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) t
 #if tile.fused
     stage_codebooks(thread);
     let own = first + thread / {{tile.lanes}} % {{tile.teams}} * {{tile.rows}};
-    multiply(thread, group.slot * WIDTH + own, group.slot * WIDTH + WIDTH - 1, array(token * TOP_K + rank));
+    multiply(thread, strands(group.slot * WIDTH + own, group.slot * WIDTH + WIDTH - 1), array(token * TOP_K + rank));
     if thread % {{tile.teams * tile.lanes}} == 0 { weights[rank] = group.weight; }
     workgroupBarrier();
     for (var i = thread; i < TOP_K * ROWS; i += THREADS) { products[i % ROWS * TOP_K + i / ROWS] = sums_total(i, 0, 0, 1, 0); }

@@ -1,5 +1,6 @@
 // Also BF16, which is the top half of an f32.
 #from "quant/loads.wgsl" import quads
+#set decoder.scaled = false
 {{ quads(tensor) }}
 
 struct {{W}}_Unit { scale: vec2<f32>, quads: array<vec4<u32>, 4> }

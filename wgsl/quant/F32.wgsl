@@ -1,4 +1,5 @@
 #from "quant/loads.wgsl" import quads
+#set decoder.scaled = false
 {{ quads(tensor) }}
 
 struct {{W}}_Unit { scale: vec2<f32>, quads: array<vec4<u32>, 8> }

@@ -1,6 +1,7 @@
 // Also Q4_1, Q5_0 and Q5_1. 32 weights: an f16 step; an f16 base (_1); 32 fifth bits (Q5);
 // 16 bytes, whose low nibbles come before their high ones.
 #from "quant/loads.wgsl" import words
+#set decoder.scaled = false
 #set has_base = tensor.format[3] == "1"
 #set has_fifth = tensor.format[1] == "5"
 #set header = 4 if has_base else 2

@@ -1,6 +1,7 @@
 // Also Q5_K. 256 weights: an f16 step and base; 12 bytes of 6-bit factors for them, a pair per unit;
 // 32 bytes with a fifth bit per unit (Q5_K); 128 bytes, whose low and high nibbles serve alternate units.
 #from "quant/loads.wgsl" import quads
+#set decoder.scaled = false
 #set has_fifth = tensor.format == "Q5_K"
 {{ quads(tensor) }}
 

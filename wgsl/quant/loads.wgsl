@@ -8,10 +8,12 @@ var<storage, read> {{W}}_bank{{bank}}: array<{{element}}>; // [rows][row bytes]
   #endfor
 
 fn {{W}}_{{name}}(at: Place, i: u32) -> {{element}} {
+    // The bound never binds. It keeps compilers from rounding the address anew for every `i`.
+    let first = min(at.byte / {{size}}, {{2 ** 31 // size}}) + at.ahead / {{size}};
   #for bank in range(1, tensor.banks)
-    if at.bank == {{bank}} { return {{W}}_bank{{bank}}[at.byte / {{size}} + i + at.ahead / {{size}}]; }
+    if at.bank == {{bank}} { return {{W}}_bank{{bank}}[first + i]; }
   #endfor
-    return {{W}}_bank0[at.byte / {{size}} + i + at.ahead / {{size}}];
+    return {{W}}_bank0[first + i];
 }
 #endmacro
 

@@ -2,11 +2,17 @@
 //   W_open(row: Place, unit: u32) -> W_Unit   loads a unit of 32 consecutive weights
 //   W_four0 … W_four7(W_Unit) -> vec4<f32>    decode four of them
 //   W_Unit.scale: vec2<f32>                   multiplies the first and the last 16
+//   decoder.scaled                            (optional) is false where the scale is always 1
 //   decoder.halves                            (optional) says that those two may differ
 //   decoder.gain                              (optional) multiplies them first, where the scale lacks the range
 //   decoder.folds                             (optional) says that W_times0 … (W_Unit, factor) stand for the fours
 // W_scaled0 … W_scaled7(W_Unit) are four whole weights, and W_row(row: u32) -> Place finds a row.
 // The whole workgroup calls `stage_codebooks` first.
+
+// The Place of a row of a matrix, which is a view of a tensor.
+#macro row_place(view, row)
+{{view.tensor}}_row({{view.first}} + {{row if view.run == view.stride else row ~ " / " ~ view.run ~ " * " ~ view.stride ~ " + " ~ row ~ " % " ~ view.run}})
+#endmacro
 
 #macro declare(tensors, codebooks, staged, threads)
 #include "quant/fields.wgsl"
@@ -52,7 +58,7 @@ fn {{W}}_row(row: u32) -> Place {
     return Place(row / {{tensor.bank_rows}}, row % {{tensor.bank_rows}} * {{tensor.row_bytes}}, 0);
   #endif
 }
-  #set decoder = namespace(gain=1, folds=false, halves=false)
+  #set decoder = namespace(gain=1, folds=false, halves=false, scaled=true)
   #include "quant/" ~ tensor.format ~ ".wgsl"
   #for j in range(8)
     #if decoder.folds
@@ -63,6 +69,7 @@ fn {{W}}_scaled{{j}}(u: {{W}}_Unit) -> vec4<f32> { return {{W}}_four{{j}}(u) * (
     #endif
   #endfor
 const {{W}}_GAIN = {{decoder.gain}};
+const {{W}}_SCALED = {{"true" if decoder.scaled else "false"}};
 const {{W}}_HALVES = {{"true" if decoder.halves else "false"}};
 #endfor
 #endmacro

@@ -7,9 +7,12 @@ use crate::gpu::plan::{Bindings, Extent, Per, Resource, Work};
 use crate::gpu::tiles::Class;
 use crate::graph::{Attention, HeadNorm, Pairing, Reach};
 
-/// Entries that a workgroup attends to at a time: see `wgsl/attention/splits.wgsl`.
+/// Entries that a workgroup attends to at a time: see `wgsl/attention/attend.wgsl`.
 const SHALLOW_CHUNK: usize = 128;
-const DEEP_CHUNK: usize = 256;
+const DEEP_CHUNK: usize = 64;
+const MOST_SPLITS: usize = 128;
+/// Workgroup memory for the queries and scores of heads that go together, so that two workgroups share 48 KiB.
+const TOGETHER_BYTES: usize = 20 << 10;
 
 pub fn norm(norm: Option<&HeadNorm>) -> Json {
     norm.map(|norm| json!({ "epsilon": norm.epsilon })).into()
@@ -68,62 +71,56 @@ impl Planner<'_> {
         let (heads, key_heads) = (op.q.width / size, op.k.width / size);
         let (reach, most_entries, selection) = self.reach(op)?;
         let Cache { keys, values, page } = self.cache(op);
-        // How far heads go apart, the splits that keep the device busy, and the heads whose sums fit registers.
-        let (shallow, most_splits, most_together) = match self.target.class {
-            Class::Apple => (256, 16, 4),
-            // Two waves of shallow workgroups still take less than one deep one.
-            Class::Wide => ((512 / heads).clamp(2, 32) * SHALLOW_CHUNK, 128, 8),
+        let (shallow, workgroups, most_together) = match self.target.class {
+            Class::Apple => (256, 128, 4),
+            // A merge costs as much as one workgroup's reading 256 KiB.
+            Class::Wide => (((1 << 16) / size).min(512), 256, 8),
         };
-        let deep_splits = if most_entries > shallow { most_entries.div_ceil(DEEP_CHUNK).min(most_splits) } else { 0 };
-        let splits = deep_splits.max(most_entries.min(shallow).div_ceil(SHALLOW_CHUNK));
+        let most_together = most_together.min(TOGETHER_BYTES / (32 * DEEP_CHUNK + 4 * size));
+        let together = (1..=most_together).rfind(|&count| (heads / key_heads).is_multiple_of(count)).unwrap_or(1);
+        let splits = (workgroups * together / heads).clamp(1, MOST_SPLITS).min(most_entries.div_ceil(DEEP_CHUNK));
         let entries = move |extent: Extent| extent.depth.min(most_entries);
+        let is_deep = move |extent: Extent| entries(extent) > shallow;
+        let entry_bytes = 2 * (op.k.width + op.v.width);
 
         let (written, out) = self.write(op.out);
-        let shared = bindings![
+        let mut bindings = bindings![
             "selection" => selection,
             "sinks" => op.sinks.as_ref().map(Resource::from),
             "gate" => self.read_if(op.gate)?,
-            "partial_sums" => self.scratch(heads * splits * size),
-            "partial_weights" => self.scratch(heads * splits * 2),
+            "keys" => keys,
+            "values" => values,
             "out" => out,
         ];
-        let parameters = json!({
-            "heads": heads, "size": size, "reach": reach, "splits": splits, "out": written,
-            "shallow": shallow, "chunks": { "shallow": SHALLOW_CHUNK, "deep": DEEP_CHUNK },
-            "has_sinks": op.sinks.is_some(), "has_gate": op.gate.is_some(),
-        });
-
-        let mut bindings = shared.clone();
         bindings.extend(self.projections(op)?);
-        bindings.extend(bindings!["keys" => keys, "values" => values]);
-        let most = (1..=most_together).rfind(|&count| (heads / key_heads).is_multiple_of(count)).unwrap_or(1);
-        let entry_bytes = 2 * (op.k.width + op.v.width);
-        for (deep, together) in std::iter::once((false, 1)).chain((most_entries > shallow).then_some((true, most))) {
-            let mut parameters = parameters.clone();
-            let own = json!({
-                "key_heads": key_heads, "tokens": self.capacity, "page": page, "together": together, "scale": op.scale,
-                "q_norm": norm(op.q_norm.as_ref()), "k_norm": norm(op.k_norm.as_ref()), "rope": rope(op),
-            });
-            merge(&mut parameters, own);
-            let kernel = if deep { "attention/deep.wgsl" } else { "attention/shallow.wgsl" };
-            self.launch("attention", kernel, parameters, bindings.clone(), move |extent| {
-                let deepest = entries(extent);
-                // Of several tokens, only the deepest is known.
-                let used = match (deep, deepest > shallow) {
-                    (true, true) => deepest.div_ceil(DEEP_CHUNK).min(splits),
-                    (false, too_deep) if !too_deep || extent.tokens > 1 => deepest.min(shallow).div_ceil(SHALLOW_CHUNK),
-                    _ => 0,
-                };
-                let bytes = if deep == (deepest > shallow) { entry_bytes * deepest } else { 0 };
-                Work { grid: [heads / together, used, extent.tokens], bytes }
-            });
+        let mut parameters = json!({
+            "heads": heads, "key_heads": key_heads, "size": size, "reach": reach, "page": page, "tokens": self.capacity,
+            "splits": splits, "shallow": shallow, "deep": false, "together": 1, "chunk_entries": SHALLOW_CHUNK,
+            "scale": op.scale, "q_norm": norm(op.q_norm.as_ref()), "k_norm": norm(op.k_norm.as_ref()), "rope": rope(op),
+            "has_sinks": op.sinks.is_some(), "has_gate": op.gate.is_some(), "out": written,
+        });
+        self.launch("attention", "attention/attend.wgsl", parameters.clone(), bindings.clone(), move |extent| Work {
+            // Of several tokens, only the deepest is known.
+            grid: [heads, usize::from(!is_deep(extent) || extent.tokens > 1), extent.tokens],
+            bytes: if is_deep(extent) { 0 } else { entry_bytes * entries(extent) },
+        });
+        if most_entries <= shallow {
+            return Ok(());
         }
-        if splits > 1 {
-            self.launch("attention merge", "attention/merge.wgsl", parameters, shared, move |extent| Work {
-                grid: [if entries(extent) > SHALLOW_CHUNK { heads } else { 0 }, extent.tokens, 1],
-                bytes: 0,
-            });
-        }
+
+        bindings.extend(bindings![
+            "partial_sums" => self.scratch(heads * splits * size),
+            "partial_weights" => self.scratch(heads * splits * 2),
+        ]);
+        merge(&mut parameters, json!({ "deep": true, "together": together, "chunk_entries": DEEP_CHUNK }));
+        self.launch("attention", "attention/attend.wgsl", parameters.clone(), bindings.clone(), move |extent| {
+            let used = if is_deep(extent) { entries(extent).div_ceil(DEEP_CHUNK).min(splits) } else { 0 };
+            Work { grid: [heads / together, used, extent.tokens], bytes: entry_bytes * entries(extent) }
+        });
+        self.launch("attention merge", "attention/merge.wgsl", parameters, bindings, move |extent| Work {
+            grid: [heads, usize::from(is_deep(extent)) * extent.tokens, 1],
+            bytes: 0,
+        });
         Ok(())
     }
 }

@@ -1,3 +1,5 @@
+use std::cmp::Reverse;
+
 use serde_json::{Value as Json, json};
 
 use super::prompt::Packed;
@@ -17,13 +19,19 @@ impl Planner<'_> {
         let x = self.operand(op.x)?;
         let mut bindings = Bindings::new();
         let mut tensors = Tensors::default();
-        let mut jobs = Vec::new();
+        let mut jobs: Vec<Json> = Vec::new();
         let (mut bytes, mut most_matrices) = (0, 1);
-        for (index, part) in op.parts.iter().enumerate() {
+        // The longest rows start first, or the dispatch would end waiting for them.
+        let mut parts: Vec<_> = op.parts.iter().collect();
+        parts.sort_by_key(|part| Reverse(part.matrix.row_bytes() * matrices(part).len()));
+        for (index, part) in parts.iter().enumerate() {
             let mut job = self.job(&format!("job{index}"), part, &mut bindings)?;
             let views: Vec<_> = matrices(part).iter().map(|matrix| tensors.view(matrix)).collect();
             bytes += matrices(part).iter().map(|matrix| rows(part) * matrix.row_bytes()).sum::<usize>();
             most_matrices = most_matrices.max(views.len());
+            job["tensors"] = views.iter().map(|view| view["tensor"].clone()).collect();
+            let alike = jobs.last().filter(|previous| previous["tensors"] == job["tensors"]);
+            job["leader"] = alike.map_or(&job["name"], |previous| &previous["leader"]).clone();
             job["matrices"] = views.into();
             jobs.push(job);
         }
@@ -42,7 +50,7 @@ impl Planner<'_> {
         let (input, more) = if tile.fused { x } else { self.measured(op.x, Some(&site))? }.as_input(op.x.width);
         bindings.extend(more);
         let mut groups = 0;
-        for (job, part) in jobs.iter_mut().zip(&op.parts) {
+        for (job, part) in jobs.iter_mut().zip(parts) {
             let start = groups;
             groups += rows(part).div_ceil(tile.teams * tile.rows);
             job["groups"] = json!(start..groups);

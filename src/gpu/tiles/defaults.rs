@@ -4,6 +4,9 @@ use super::{Class, Site, Stage, Tile};
 use crate::executor::MAX_WINDOW;
 use crate::quant::Format;
 
+/// The multiprocessors over which a discrete card's workgroups are spread evenly, where that is possible.
+const WIDE_CORES: usize = 132;
+
 impl Site {
     pub(super) fn default_lanes(&self, class: Class) -> usize {
         let sixteens = self.formats.iter().any(|format| matches!(format, Format::IQ2_XS | Format::IQ3_S));
@@ -14,52 +17,78 @@ impl Site {
             (Class::Wide, Stage::Down) => (self.units() / 2).clamp(8, 32),
             (Class::Wide, Stage::GateUp) => 16.max((1 << 17) / self.rows),
             // Few rows fill the device only with many lanes on each.
-            (Class::Wide, _) => {
-                16.max((if self.rows <= 4096 { 1 << 19 } else { 3 << 16 }) / (self.rows * self.streams))
-            }
+            (Class::Wide, _) => 16.max((3 << 16) / (self.rows * self.streams)),
         };
         let counts = self.lane_counts();
         counts.iter().rfind(|&&lanes| lanes <= wanted).copied().unwrap_or(counts[0])
     }
 
     pub(super) fn default_tile(&self, class: Class, lanes: usize, capacity: usize) -> Tile {
-        // A small matrix stays in the cache, and more workgroups hide more latency.
-        let cached = class == Class::Wide && self.rows <= 2048;
-        let fused = match self.stage {
-            Stage::Dense => self.normed && (capacity <= 2 || cached),
+        let (tile, strands) = match class {
+            Class::Apple => (self.apple_tile(lanes, capacity), 2),
+            Class::Wide => self.wide_tile(lanes, capacity),
+        };
+        let fits = |tile: &Tile| tile.rows * self.matrices <= strands && self.has_room_for(tile);
+        let tile = [4, 2].map(|rows| Tile { rows, ..tile }).into_iter().find(fits).unwrap_or(tile);
+        if class == Class::Wide { Tile { teams: self.wide_teams(tile, capacity), ..tile } } else { tile }
+    }
+
+    fn apple_tile(&self, lanes: usize, capacity: usize) -> Tile {
+        let (fused, group) = match self.stage {
+            Stage::Dense => (self.normed && capacity <= 2, capacity),
+            Stage::Down if capacity == 1 => (true, 1),
             // Routing in every workgroup pays only where cores would otherwise idle.
-            Stage::GateUp => class == Class::Wide,
-            Stage::Down => capacity == 1 || class == Class::Wide,
+            _ => (false, capacity.min(MAX_WINDOW / 2)),
         };
-        let group = if self.stage == Stage::Dense {
-            if cached { capacity.min(if capacity == MAX_WINDOW { 4 } else { 2 }) } else { capacity }
-        } else if fused {
-            1
-        } else {
-            capacity.min(MAX_WINDOW / 2)
-        };
-        let strands = match (class, self.stage) {
-            (Class::Apple, _) => 2,
-            (Class::Wide, Stage::Dense) if capacity == 1 || cached => {
-                1 + usize::from(self.rows >= 1 << 14 && self.formats.iter().any(|format| format.bytes(256) < 256))
+        Tile { lanes, rows: 1, teams: self.team_counts(lanes, fused)[0], group, fused, staged: false }
+    }
+
+    /// With one row, and the most rows times matrices to take.
+    fn wide_tile(&self, lanes: usize, capacity: usize) -> (Tile, usize) {
+        let is_narrow = |bits: usize| self.formats.iter().any(|format| format.bytes(256) < 32 * bits);
+        let (fused, group, strands) = match self.stage {
+            Stage::Dense if self.rows >= 1 << 16 => {
+                (capacity <= 2, capacity, capacity.clamp(1 + usize::from(is_narrow(8)), 4))
             }
-            (Class::Wide, Stage::Dense) => capacity.clamp(2, 4),
-            (Class::Wide, Stage::GateUp) => 2 * capacity.min(2),
+            Stage::Dense if self.rows > 4096 => (capacity <= 2, capacity, capacity.min(2)),
+            // A small product spends its time fetching its code, which grows with the sums of a thread.
+            Stage::Dense => (true, capacity.min((8 / self.matrices.max(2)).max(1)), if capacity < 4 { 1 } else { 2 }),
+            Stage::GateUp if capacity == MAX_WINDOW => (false, MAX_WINDOW / 2, 2),
+            Stage::GateUp => (true, 1, 2 * capacity.min(2)),
             // Narrow formats have more arithmetic to a byte, and need the input for more rows.
-            (Class::Wide, Stage::Down) => capacity.min(2) * if self.formats[0].bytes(256) < 128 { 2 } else { 1 },
+            Stage::Down => (true, 1, capacity.min(2) * if is_narrow(4) { 2 } else { 1 }),
         };
-        let counts = self.team_counts(lanes, fused);
-        // A fused down product ends on few threads, which more rows to a workgroup keep busier.
-        let most = if class == Class::Wide && fused && self.stage == Stage::Down { 50 / lanes } else { 0 };
-        let teams = *counts.iter().rfind(|&&teams| teams <= most).unwrap_or(&counts[0]);
-        let small = |format: &Format| format.codebook().len() <= 2048;
-        let staged =
-            class == Class::Wide && self.stage == Stage::Dense && self.has_codebook() && self.formats.iter().all(small);
-        let tile = |rows| Tile { lanes, rows, teams, group, fused, staged };
-        let fitting = [8, 4, 2]
-            .map(tile)
-            .into_iter()
-            .find(|tile| tile.rows * self.matrices <= strands && self.has_room_for(tile));
-        fitting.unwrap_or(tile(1))
+        let fused = fused && (self.normed || self.stage != Stage::Dense);
+        let group = 1 << group.ilog2();
+        let small = self.formats.iter().all(|format| format.codebook().len() <= 2048);
+        let staged = self.has_codebook() && if self.stage == Stage::Dense { small } else { !fused };
+        (Tile { lanes, rows: 1, teams: self.team_counts(lanes, fused)[0], group, fused, staged }, strands)
+    }
+
+    /// The largest workgroups among those that leave the busiest multiprocessor about the least to do.
+    fn wide_teams(&self, tile: Tile, capacity: usize) -> usize {
+        let counts = self.team_counts(tile.lanes, tile.fused);
+        let most_threads = match self.stage {
+            Stage::Dense if self.rows > 4096 => 128 * capacity.div_ceil(4),
+            Stage::Dense if self.streams == 1 && capacity < 4 => 160,
+            Stage::Dense => 1024,
+            Stage::GateUp if tile.fused => 384,
+            Stage::GateUp => 256,
+            Stage::Down if capacity == 1 => 800 / self.experts,
+            Stage::Down => 50,
+        };
+        let fits = |&teams: &usize| {
+            teams * tile.lanes * self.streams <= most_threads && self.has_room_for(&Tile { teams, ..tile })
+        };
+        let load = |teams: usize| {
+            let (rows, repeats) = match self.stage {
+                Stage::GateUp => (self.rows / self.experts, self.experts * capacity),
+                _ => (self.rows / self.experts, capacity / tile.group),
+            };
+            (rows.div_ceil(teams * tile.rows) * repeats).div_ceil(WIDE_CORES) * teams
+        };
+        let fitting: Vec<_> = counts.iter().copied().filter(fits).collect();
+        let least = fitting.iter().copied().map(load).min().unwrap_or(0);
+        fitting.into_iter().rfind(|&teams| 10 * load(teams) <= 11 * least).unwrap_or(counts[0])
     }
 }

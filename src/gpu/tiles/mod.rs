@@ -116,22 +116,23 @@ impl Site {
         counts
     }
 
-    /// Teams that make workgroups of 128 to about 320 threads, in whole subgroups if that takes few more.
+    /// Teams that make workgroups of 128 to 1,024 threads, in whole subgroups if that takes few more.
     fn team_counts(&self, lanes: usize, fused: bool) -> Vec<usize> {
         let team = lanes * self.streams;
         if fused && self.stage == Stage::Down {
-            return [1, 2, 3, 4, 5]
+            return [1, 2, 3, 4, 5, 8]
                 .into_iter()
-                .filter(|&teams| teams == 1 || teams * team * self.experts <= 640)
+                .filter(|&teams| teams == 1 || teams * team * self.experts <= 800)
                 .collect();
         }
         let whole = 32 >> team.trailing_zeros().min(5);
-        let mut counts = [128_usize, 160, 256, 320]
+        let mut counts = [128_usize, 160, 256, 320, 384, 640, 960]
             .map(|threads| {
                 let teams = threads.div_ceil(team);
-                Some(teams.next_multiple_of(whole)).filter(|teams| teams * team <= 384).unwrap_or(teams)
+                Some(teams.next_multiple_of(whole)).filter(|teams| teams * team <= threads.max(384)).unwrap_or(teams)
             })
             .to_vec();
+        counts.retain(|teams| teams * team <= 1024);
         counts.sort_unstable();
         counts.dedup();
         counts
@@ -152,7 +153,7 @@ impl Site {
                 for teams in self.team_counts(lanes, fused) {
                     for rows in [1, 2, 4, 8] {
                         let tile = Tile { lanes, rows, teams, group, fused, staged: false };
-                        if rows == 1 || self.has_room_for(&tile) {
+                        if (rows == 1 && teams == self.team_counts(lanes, fused)[0]) || self.has_room_for(&tile) {
                             tiles.push(tile);
                             tiles.extend(self.has_codebook().then_some(Tile { staged: true, ..tile }));
                         }
