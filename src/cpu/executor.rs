@@ -91,7 +91,7 @@ impl CpuExecutor {
             rayon::scope(|_| {
                 for (index, op) in ops.clone().zip(&graph.ops[ops]) {
                     let start = Instant::now();
-                    pass.run(op);
+                    pass.run(op)?;
                     let done = op.reads().into_iter().filter(|x| self.last_reads[x] == index);
                     done.for_each(|x| pass.values.remove(x));
                     if let Some(timings) = &mut timings {
@@ -99,12 +99,13 @@ impl CpuExecutor {
                         timings.push(Timing { name: name(op), time, bytes });
                     }
                 }
-            });
+                Ok::<_, Error>(())
+            })
         };
 
         let (mut output, count) = (Output::default(), window.tokens.len());
         let narrowed = |values: &[f64]| Vec::from_iter(values.iter().map(|&x| x as f32));
-        run(&mut pass, 0..graph.head);
+        run(&mut pass, 0..graph.head)?;
         if let Some(tap) = graph.tap {
             output.taps = narrowed(&pass.values.all(tap)[count.saturating_sub(TAPPED_TOKENS)..].concat());
         }
@@ -114,7 +115,7 @@ impl CpuExecutor {
             pass.places.drain(..skipped);
         }
         if window.want != Want::Nothing {
-            run(&mut pass, graph.head..graph.ops.len());
+            run(&mut pass, graph.head..graph.ops.len())?;
             let rows = pass.values.all(graph.output);
             if window.want == Want::Values {
                 output.values = Vec::from_iter(rows.into_iter().map(narrowed)).concat();

@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 use super::math::{add_scaled, rms_norm, sigmoid};
 use super::product::Precision;
 use super::{attention, convolution, delta, moe, ngram_mix, project};
+use crate::Result;
 use crate::graph::{Embed, Feed, Gain, Op, Residual, Source, Value};
 
 /// The values that are still needed, each as one vector per token.
@@ -104,12 +105,15 @@ pub struct Pass<'a> {
 }
 
 impl Pass<'_> {
-    pub fn run(&mut self, op: &Op) {
+    pub fn run(&mut self, op: &Op) -> Result<()> {
         let precision = self.precision;
         let outputs = match op {
             Op::Project(op) => project::run(op, &self.values, precision),
             Op::Moe(op) => vec![moe::run(op, &self.values, precision, self.routed.push_mut(Vec::new()))],
-            Op::Feed(op) => self.each_token(|_, place, sequence| feed(op, place, &sequence.ids)),
+            Op::Feed(op) => {
+                let rows = self.places.iter_mut().map(|place| feed(op, place, &self.sequences[place.sequence].ids));
+                vec![rows.collect::<Result<_>>()?]
+            }
             Op::Embed(op) => self.each_token(|_, place, sequence| embed(op, sequence.ids[place.position])),
             Op::Norm(op) => self
                 .each_token(|values, _, _| rms_norm(values.get(op.x), op.x.width / op.streams, &op.gain, op.epsilon)),
@@ -123,6 +127,7 @@ impl Pass<'_> {
             }),
         };
         self.values.0.extend(op.writes().into_iter().zip(outputs));
+        Ok(())
     }
 
     /// The one output of an op that takes the tokens in turn.
@@ -135,15 +140,15 @@ impl Pass<'_> {
     }
 }
 
-fn feed(op: &Feed, place: &mut Place, ids: &[u32]) -> Vec<f64> {
+fn feed(op: &Feed, place: &mut Place, ids: &[u32]) -> Result<Vec<f64>> {
     let mut out = vec![0.0; op.out.width];
     if let Source::Caller = op.source {
         let (own, rest) = place.input.split_at(out.len());
         out.copy_from_slice(own);
         place.input = rest;
     }
-    op.fill(place.position, &ids[..=place.position], &mut out);
-    out.into_iter().map(f64::from).collect()
+    op.fill(place.position, &ids[..=place.position], &mut out)?;
+    Ok(out.into_iter().map(f64::from).collect())
 }
 
 fn embed(op: &Embed, id: u32) -> Vec<f64> {

@@ -3,7 +3,6 @@
 //! Nothing here knows of a device; `gpu::streaming` holds the buffers and runs the windows.
 
 mod cache;
-mod file;
 mod layout;
 mod reader;
 mod report;

@@ -4,8 +4,7 @@ use std::sync::Arc;
 use std::{fmt, io};
 
 use super::Layer;
-use super::file::File;
-use crate::gguf::{Origin, Tensor};
+use crate::gguf::{Origin, Scattered, Tensor};
 use crate::{Error, Result};
 
 /// Runs before each read, which it may delay or fail.
@@ -19,7 +18,7 @@ impl fmt::Debug for Disturbance {
 }
 
 pub struct Source {
-    files: Vec<(Origin, File)>,
+    files: Vec<(Origin, Scattered)>,
     /// `[layer][part]`
     parts: Vec<Vec<Part>>,
     disturbance: Option<Disturbance>,
@@ -30,12 +29,12 @@ type Part = (Tensor, Option<(usize, usize)>);
 
 impl Source {
     pub fn open(layers: &[Layer], uncached: bool, disturbance: Option<Disturbance>) -> Result<Self> {
-        let mut files: Vec<(Origin, File)> = Vec::new();
+        let mut files: Vec<(Origin, Scattered)> = Vec::new();
         let mut locate = |tensor: &Tensor| {
             let Some((origin, offset)) = tensor.origin() else { return Ok((tensor.clone(), None)) };
             let index = files.iter().position(|(known, _)| known == origin).unwrap_or(files.len());
             if index == files.len() {
-                files.push((origin.clone(), File::open(&origin.path, uncached).map_err(Error::io(&origin.path))?));
+                files.push((origin.clone(), Scattered::open(&origin.path, uncached).map_err(Error::io(&origin.path))?));
             }
             Ok((tensor.clone(), Some((index, offset))))
         };
@@ -58,8 +57,7 @@ impl Source {
             return disturbed.map_err(Error::io(tensor.name.as_ref()));
         };
         let (origin, file) = &self.files[*index];
-        let read = disturbed.and_then(|()| file.read(out, (offset + start) as u64));
-        // A file that was cut short is better told as one that changed.
-        read.or_else(|error| origin.check().and(Err(Error::io(&origin.path)(error))))
+        disturbed.map_err(Error::io(&origin.path))?;
+        origin.read(file, offset + start, out)
     }
 }

@@ -3,7 +3,9 @@
 pub(crate) mod import;
 #[cfg(any(test, fuzzing))]
 mod made_up;
+mod origin;
 mod read;
+mod scattered;
 mod split;
 mod tensor;
 #[cfg(test)]
@@ -16,8 +18,9 @@ use std::collections::{BTreeMap, HashMap};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+pub(crate) use origin::Origin;
+pub(crate) use scattered::Scattered;
 pub(crate) use split::{ModelName, file_names, model_in};
-pub(crate) use tensor::Origin;
 pub use tensor::{Entry, Tensor};
 pub use value::{Array, FromValue, Value};
 #[cfg(feature = "download")]

@@ -3,12 +3,12 @@
 use std::fmt;
 use std::fs::{self, File};
 use std::ops::{Deref, Range};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::Arc;
-use std::time::SystemTime;
 
 use memmap2::Mmap;
 
+use super::{Origin, Scattered};
 use crate::quant::Format;
 use crate::{Error, Result};
 
@@ -53,7 +53,16 @@ impl Tensor {
 
     /// The file that holds the tensor, and where in it the tensor starts.
     pub(crate) fn origin(&self) -> Option<(&Origin, usize)> {
-        if let Storage::Mapped(_, origin) = &*self.storage { Some((origin, self.range.start)) } else { None }
+        if let Storage::Mapped(_, origin, _) = &*self.storage { Some((origin, self.range.start)) } else { None }
+    }
+
+    /// Copies [`bytes`](Self::bytes) from `start` on. For a few, this is quicker than touching the mapping.
+    pub(crate) fn read(&self, start: usize, out: &mut [u8]) -> Result<()> {
+        match &*self.storage {
+            Storage::Mapped(_, origin, file) => return origin.read(file, self.range.start + start, out),
+            Storage::Owned(_) => out.copy_from_slice(&self.bytes()[start..][..out.len()]),
+        }
+        Ok(())
     }
 
     /// Tells the system that this part of [`bytes`](Self::bytes) need not stay in memory. It can still be read.
@@ -63,12 +72,7 @@ impl Tensor {
 
     /// Starts reading this part of [`bytes`](Self::bytes) from disk, without waiting for it.
     pub fn prefetch(&self, range: Range<usize>) {
-        self.storage.expect(Access::Soon, self.in_storage(range));
-    }
-
-    /// Tells the system to read only the pages that are touched.
-    pub fn disable_read_ahead(&self) {
-        self.storage.expect(Access::Scattered, self.range.clone());
+        self.storage.prefetch(self.in_storage(range));
     }
 
     fn in_storage(&self, range: Range<usize>) -> Range<usize> {
@@ -108,29 +112,9 @@ impl Entry {
     }
 }
 
-/// A file as it was when it was mapped.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Origin {
-    pub path: PathBuf,
-    size: u64,
-    modified: Option<SystemTime>,
-}
-
-impl Origin {
-    /// Fails if the file has changed or is gone.
-    pub fn check(&self) -> Result<()> {
-        let now = fs::metadata(&self.path).map_err(Error::io(&self.path))?;
-        if (now.len(), now.modified().ok()) == (self.size, self.modified) { Ok(()) } else { Err(self.changed()) }
-    }
-
-    pub fn changed(&self) -> Error {
-        Error::model(&self.path, "the file changed while the model was using it; load it again")
-    }
-}
-
 /// Bytes that several tensors share.
 pub enum Storage {
-    Mapped(Mmap, Origin),
+    Mapped(Mmap, Origin, Scattered),
     Owned(Vec<u8>),
 }
 
@@ -142,16 +126,16 @@ impl Storage {
             return Err(Error::model(path, "not a regular file"));
         }
         let file = File::open(path).map_err(Error::io(path))?;
-        let absolute = std::path::absolute(path).map_err(Error::io(path))?;
-        let origin = Origin { path: absolute, size: metadata.len(), modified: metadata.modified().ok() };
+        let (origin, scattered) =
+            (Origin::new(path, &metadata)?, Scattered::open(path, false).map_err(Error::io(path))?);
         // SAFETY: the mapping is only read. The file must not be changed in place while it is open, which no
         // system can enforce; this crate replaces files by renaming.
-        unsafe { Mmap::map(&file) }.map(|map| Self::Mapped(map, origin)).map_err(Error::io(path))
+        unsafe { Mmap::map(&file) }.map(|map| Self::Mapped(map, origin, scattered)).map_err(Error::io(path))
     }
 
     #[cfg(unix)]
     pub fn release(&self, range: Range<usize>) {
-        if let Self::Mapped(map, _) = self
+        if let Self::Mapped(map, ..) = self
             && !range.is_empty()
         {
             // SAFETY: the mapping is shared and read-only, so dropped pages come back from the file unchanged.
@@ -167,25 +151,16 @@ impl Storage {
     pub fn release(&self, _range: Range<usize>) {}
 
     #[cfg(unix)]
-    fn expect(&self, access: Access, range: Range<usize>) {
-        let advice = match access {
-            Access::Soon => memmap2::Advice::WillNeed,
-            Access::Scattered => memmap2::Advice::Random,
-        };
-        if let Self::Mapped(map, _) = self
-            && let Err(error) = map.advise_range(advice, range.start, range.len())
+    fn prefetch(&self, range: Range<usize>) {
+        if let Self::Mapped(map, ..) = self
+            && let Err(error) = map.advise_range(memmap2::Advice::WillNeed, range.start, range.len())
         {
             log::debug!("advice on mapped pages was not taken: {error}");
         }
     }
 
     #[cfg(not(unix))]
-    fn expect(&self, _access: Access, _range: Range<usize>) {}
-}
-
-enum Access {
-    Soon,
-    Scattered,
+    fn prefetch(&self, _range: Range<usize>) {}
 }
 
 impl Deref for Storage {
@@ -193,7 +168,7 @@ impl Deref for Storage {
 
     fn deref(&self) -> &[u8] {
         match self {
-            Self::Mapped(map, _) => map,
+            Self::Mapped(map, ..) => map,
             Self::Owned(bytes) => bytes,
         }
     }

@@ -197,7 +197,7 @@ impl GpuExecutor {
             cuts_around_pause(&program.plan)
         };
         let (inputs, buffer) = self.inputs_for(run.extent.tokens);
-        inputs.write_early(&gpu.queue, buffer, window, self.serial);
+        inputs.write_early(&gpu.queue, buffer, window, self.serial)?;
 
         let mut streamer = self.streamer.take();
         let stalled = |streamer: &Option<Streamer>| streamer.as_ref().map_or(Duration::ZERO, |it| it.counts().stalled);
@@ -249,8 +249,7 @@ impl GpuExecutor {
         let histories: Vec<_> =
             window.tokens.iter().map(|token| &self.histories[token.sequence][..=token.position]).collect();
         let (inputs, buffer) = self.inputs_for(histories.len());
-        inputs.write_late(&self.gpu.queue, buffer, &histories);
-        Ok(())
+        inputs.write_late(&self.gpu.queue, buffer, &histories)
     }
 
     fn read(&mut self, running: Running) -> Result<Output> {

@@ -95,7 +95,7 @@ impl Inputs {
     }
 
     /// Writes all that does not depend on token ids.
-    pub fn write_early(&self, queue: &wgpu::Queue, buffer: &wgpu::Buffer, window: &Window, serial: u32) {
+    pub fn write_early(&self, queue: &wgpu::Queue, buffer: &wgpu::Buffer, window: &Window, serial: u32) -> Result<()> {
         let is_chunk = window.tokens.len() > MAX_WINDOW;
         let own = tokens(&window.tokens[if is_chunk { window.tokens.len() - 1 } else { 0 }..]);
         let mut header = Header { count: own.len() as u32, serial, ..Header::zeroed() };
@@ -109,33 +109,37 @@ impl Inputs {
         let (input_width, mut column) = (window.input.len() / window.tokens.len(), 0);
         for (feed, range) in self.feeds.iter().filter(|(feed, _)| !is_late(feed)) {
             let is_callers = matches!(feed.source, Source::Caller);
-            let rows = rows(feed, window.tokens.len(), |index, out| match is_callers {
-                true => out.copy_from_slice(&window.input[index * input_width + column..][..out.len()]),
-                false => feed.fill(window.tokens[index].position, &[], out),
-            });
+            let rows = rows(feed, window.tokens.len(), |index, out| {
+                if is_callers {
+                    out.copy_from_slice(&window.input[index * input_width + column..][..out.len()]);
+                }
+                feed.fill(window.tokens[index].position, &[], out)
+            })?;
             pieces.push((range.start, rows));
             column += if is_callers { feed.out.width } else { 0 };
         }
         write(queue, buffer, pieces);
+        Ok(())
     }
 
     /// Writes the rest, given each token's sequence up to and including it.
-    pub fn write_late(&self, queue: &wgpu::Queue, buffer: &wgpu::Buffer, histories: &[&[u32]]) {
+    pub fn write_late(&self, queue: &wgpu::Queue, buffer: &wgpu::Buffer, histories: &[&[u32]]) -> Result<()> {
         let fill = |feed: &Feed| {
             rows(feed, histories.len(), |index, out| feed.fill(histories[index].len() - 1, histories[index], out))
         };
         let late = self.feeds.iter().filter(|(feed, _)| is_late(feed));
-        write(queue, buffer, late.map(|(feed, range)| (range.start, fill(feed))).collect());
+        write(queue, buffer, late.map(|(feed, range)| Ok((range.start, fill(feed)?))).collect::<Result<_>>()?);
+        Ok(())
     }
 }
 
 /// A feed for each token. A chunk's are worth all cores, and a window's only if they come from the disk.
-fn rows(feed: &Feed, tokens: usize, fill: impl Fn(usize, &mut [f32]) + Sync) -> Vec<f32> {
+fn rows(feed: &Feed, tokens: usize, fill: impl Fn(usize, &mut [f32]) -> Result<()> + Sync) -> Result<Vec<f32>> {
     let mut rows = vec![0.0; tokens * feed.out.width];
     let parts =
         rows.par_chunks_mut(feed.out.width).enumerate().with_min_len(if is_late(feed) { 1 } else { 4 * MAX_WINDOW });
-    parts.for_each(|(index, out)| fill(index, out));
-    rows
+    parts.try_for_each(|(index, out)| fill(index, out))?;
+    Ok(rows)
 }
 
 /// Writes pieces, each with its offset, in order. Those that lie close go together, since every write has a cost.

@@ -1,6 +1,6 @@
 //! Measures tiles on the GPU at hand, inside a real model, and caches the winners.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::path::Path;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -18,6 +18,8 @@ use crate::{Progress, Result};
 const CAPACITIES: [usize; 4] = [1, 2, 4, 8];
 /// Windows timed per candidate.
 const ROUNDS: usize = 5;
+/// Steps from a default tile.
+const MOST_MOVES: usize = 3;
 const WARM_UP: Duration = Duration::from_millis(1000);
 /// A candidate must take at most this share of the time of the tile in use, so that noise changes nothing.
 const MARGIN: f64 = 0.98;
@@ -64,22 +66,9 @@ pub fn tune(
         let defaults = executor.time_sites(&graph, capacity)?;
         // One token settles the lanes, which larger windows must keep.
         for stage in [Stage::Dense, Stage::GateUp, Stage::Down] {
-            executor.kernels().set_tiles(chosen.clone());
-            let trials = executor.try_tiles(&graph, capacity, |site, current, tile| {
-                site.stage == stage && (capacity == 1 || tile.lanes == current.lanes)
-            })?;
-            for (site, times) in trials {
-                let fastest =
-                    times.iter().min_by_key(|(_, time)| *time).filter(|(_, time)| *time < times[0].1.mul_f64(MARGIN));
-                let &(tile, after) = fastest.unwrap_or(&times[0]);
-                chosen.set(&site, capacity, tile);
-                report.push(Tuned {
-                    site: site.to_string(),
-                    tokens: capacity,
-                    tile: tile.to_string(),
-                    before: defaults[&site],
-                    after,
-                });
+            for (site, (tile, after)) in executor.climb(&graph, capacity, stage, &mut chosen)? {
+                let (before, tile) = (defaults[&site], tile.to_string());
+                report.push(Tuned { site: site.to_string(), tokens: capacity, tile, before, after });
             }
         }
         progress(Progress { stage: crate::Stage::Tune, done: done + 1, total: CAPACITIES.len() as u64 });
@@ -110,6 +99,35 @@ impl GpuExecutor {
             self.run(window.clone())?;
         }
         Ok(())
+    }
+
+    /// Moves each site of a stage to its fastest neighbouring tile while that pays, and returns where they end.
+    fn climb(
+        &mut self,
+        graph: &Graph,
+        capacity: usize,
+        stage: Stage,
+        chosen: &mut Tiles,
+    ) -> Result<BTreeMap<Site, (Tile, Duration)>> {
+        let (mut best, mut settled) = (BTreeMap::new(), BTreeSet::new());
+        for _ in 0..MOST_MOVES {
+            self.kernels().set_tiles(chosen.clone());
+            let trials = self.try_tiles(graph, capacity, |site, current, tile| {
+                site.stage == stage
+                    && !settled.contains(site)
+                    && site.are_neighbours(current, tile)
+                    && (capacity == 1 || tile.lanes == current.lanes)
+            })?;
+            for (site, times) in trials {
+                let fastest = times.iter().min_by_key(|(_, time)| *time);
+                let better = fastest.filter(|(_, time)| *time < times[0].1.mul_f64(MARGIN));
+                settled.extend(better.is_none().then(|| site.clone()));
+                let &(tile, time) = better.unwrap_or(&times[0]);
+                chosen.set(&site, capacity, tile);
+                best.insert(site, (tile, time));
+            }
+        }
+        Ok(best)
     }
 
     /// Times each site's `wanted` candidates, given the site, its current tile and the candidate.

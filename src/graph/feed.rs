@@ -1,18 +1,20 @@
 //! The values that the host computes for either executor.
 
 use super::{Feed, Ngram, Pairing, Rope, Source};
+use crate::Result;
 
 impl Feed {
     /// Computes one token's value. `out` is as wide as the feed; a [`Source::Caller`] leaves it as it is.
     ///
     /// `ids` ends with the token's own id, and holds as many of its predecessors as the sequence has or an n-gram
     /// needs. Only [`Source::Ngram`] reads it.
-    pub fn fill(&self, position: usize, ids: &[u32], out: &mut [f32]) {
+    pub fn fill(&self, position: usize, ids: &[u32], out: &mut [f32]) -> Result<()> {
         match &self.source {
             Source::Caller => {}
             Source::Angles { rope, block } => rope.fill(position / block * block, out),
-            Source::Ngram(ngram) => ngram.fill(ids, out),
+            Source::Ngram(ngram) => ngram.fill(ids, out)?,
         }
+        Ok(())
     }
 }
 
@@ -39,15 +41,18 @@ impl Rope {
 }
 
 impl Ngram {
-    fn fill(&self, ids: &[u32], out: &mut [f32]) {
+    fn fill(&self, ids: &[u32], out: &mut [f32]) -> Result<()> {
         let table = &self.table;
         let rows = self.rows(ids);
-        // Asking for all the rows before touching one lets the disk fetch them together.
+        // Asking for all the rows before reading one lets the disk fetch them together.
         rows.iter().for_each(|&row| table.tensor.prefetch(table.row_range(row)));
+        let mut bytes = vec![0; table.row_bytes()];
         for (row, out) in rows.into_iter().zip(out.chunks_mut(table.columns())) {
-            table.decode_rows(row, out);
+            table.tensor.read(table.row_range(row).start, &mut bytes)?;
+            table.tensor.format.decode(&bytes, out);
         }
         out.iter_mut().for_each(|number| *number *= self.scale);
+        Ok(())
     }
 
     /// Each head's row. Nothing before an end token counts, unless that token is the last of `ids`.
@@ -74,7 +79,7 @@ mod tests {
 
     fn filled<const N: usize>(source: Source, position: usize, ids: &[u32]) -> [f32; N] {
         let mut out = [f32::NAN; N];
-        Feed { source, out: Value { id: 0, width: N } }.fill(position, ids, &mut out);
+        Feed { source, out: Value { id: 0, width: N } }.fill(position, ids, &mut out).unwrap();
         out
     }
 

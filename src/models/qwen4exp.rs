@@ -118,7 +118,6 @@ fn ngram_table(net: &Net) -> Result<Option<(usize, Ngram)>> {
         numbers.ok_or_else(|| file.key_error(key, format!("must have {count} items")))
     };
     let table = file.matrix(TABLE, &[file.size("embedding_length_per_layer_input")?, file.shape(TABLE)?[1]])?;
-    table.tensor.disable_read_ahead();
     let ngram = Ngram {
         table,
         scale: file.optional_vector(&format!("{TABLE}.scale"), 1)?.map_or(1.0, |scale| scale[0]),

@@ -1,6 +1,6 @@
 // Attention of `together` heads (x) over one split (y) of a token's (z) entries, a chunk at a time, with an online
-// softmax. A thread takes entries in pairs, half a chunk apart. It asks for the next chunk's keys once it has used
-// this one's, and likewise its values, or the whole device would read and compute by turns.
+// softmax. A thread takes entries in pairs, half a chunk apart. At depth, it asks for the next chunk's keys once it
+// has used this one's, and likewise its values, or the whole device would read and compute by turns.
 #from "attention/heads.wgsl" import pieces
 #from "lib/reduce.wgsl" import team_max, team_sum
 #include "lib/math.wgsl"
@@ -103,8 +103,10 @@ fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) t
     let count = entry_count(position);
     if is_deep(position) != {{"true" if deep else "false"}} || id.y * CHUNK >= count { return; }
     begin(thread, id);
+#if deep
 {{ load_keys("var") }}
 {{ load_values("var") }}
+#endif
     let weighs = thread < {{together * subgroup}};
     var total = vec2(LOWEST, 0.0);
 #for head in range(together)
@@ -112,6 +114,10 @@ fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) t
 #endfor
 
     for (var start = id.y * CHUNK; start < count; start += STRIDE) {
+#if not deep
+{{ load_keys("var") }}
+{{ load_values("var") }}
+#endif
 #for side in range(2) if not deep
   #for i in range(key_loads)
         key{{i}}_{{side}} = fresh_key(key{{i}}_{{side}}, thread % PAIRS + {{side}} * PAIRS, piece_of(thread, {{i}}));
@@ -137,9 +143,9 @@ fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) t
 #for head in range(together)
         sums[{{head}} * THREADS + thread] = dots{{head}};
 #endfor
-        locate(thread, id, start + STRIDE);
+        if {{"true" if deep else "start + STRIDE < count"}} { locate(thread, id, start + STRIDE); }
         workgroupBarrier();
-{{ load_keys("") }}
+{{ load_keys("") if deep else "" }}
         if weighs { total = weigh(thread, count - start, total); }
         workgroupBarrier();
 
@@ -155,7 +161,7 @@ fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) t
   #endfor
         }
 #endfor
-{{ load_values("") }}
+{{ load_values("") if deep else "" }}
     }
 
     if weighs {

@@ -70,13 +70,15 @@ fn {{name}}(thread: u32, places: array<Place, {{count}}>, inputs: array<u32, {{t
         var part{{i}} = select(sum{{i}}, 0.0, {{decoders[i % count]}}_SCALED);
   #endfor
   #for j in range(8)
+    #for t in range(tokens)
+        let x{{j}}_{{t}} = {{x}}[inputs[{{t}}] * {{8 * units}} + unit + {{j * units}}];
+    #endfor
     #for W in decoders
         let w{{j}}_{{loop.index0}} = {{W}}_four{{j}}(unit{{loop.index0}});
     #endfor
-    #for t in range(tokens)
-        let x{{j}}_{{t}} = {{x}}[inputs[{{t}}] * {{8 * units}} + unit + {{j * units}}];
-      #for s in range(count)
-        part{{t * count + s}} = chain(w{{j}}_{{s}}, x{{j}}_{{t}}, part{{t * count + s}});
+    #for axis in "xyzw"
+      #for i in range(tokens * count)
+        part{{i}} = fma(w{{j}}_{{i % count}}.{{axis}}, x{{j}}_{{i // count}}.{{axis}}, part{{i}});
       #endfor
     #endfor
     #for i in range(tokens * count) if j % 4 == 3

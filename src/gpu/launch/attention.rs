@@ -4,7 +4,7 @@ use super::{PAGE, Planner, bindings, merge};
 use crate::Result;
 use crate::executor::MAX_WINDOW;
 use crate::gpu::plan::{Bindings, Extent, Per, Resource, Work};
-use crate::gpu::tiles::Class;
+use crate::gpu::tiles::{Class, WIDE_CORES};
 use crate::graph::{Attention, HeadNorm, Pairing, Reach};
 
 /// Entries that a workgroup attends to at a time: see `wgsl/attention/attend.wgsl`.
@@ -74,7 +74,7 @@ impl Planner<'_> {
         let (shallow, workgroups, most_together) = match self.target.class {
             Class::Apple => (256, 128, 4),
             // A merge costs as much as one workgroup's reading 256 KiB.
-            Class::Wide => (((1 << 16) / size).min(512), 256, 8),
+            Class::Wide => (((1 << 16) / size).min(512), 2 * WIDE_CORES, 8),
         };
         let most_together = most_together.min(TOGETHER_BYTES / (32 * DEEP_CHUNK + 4 * size));
         let together = (1..=most_together).rfind(|&count| (heads / key_heads).is_multiple_of(count)).unwrap_or(1);

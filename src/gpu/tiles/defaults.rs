@@ -5,7 +5,9 @@ use crate::executor::MAX_WINDOW;
 use crate::quant::Format;
 
 /// The multiprocessors over which a discrete card's workgroups are spread evenly, where that is possible.
-const WIDE_CORES: usize = 132;
+pub const WIDE_CORES: usize = 132;
+/// Rows that fill such a card many times over, as a vocabulary's do.
+const HUGE: usize = 1 << 16;
 
 impl Site {
     pub(super) fn default_lanes(&self, class: Class) -> usize {
@@ -47,13 +49,13 @@ impl Site {
     fn wide_tile(&self, lanes: usize, capacity: usize) -> (Tile, usize) {
         let is_narrow = |bits: usize| self.formats.iter().any(|format| format.bytes(256) < 32 * bits);
         let (fused, group, strands) = match self.stage {
-            Stage::Dense if self.rows >= 1 << 16 => {
+            Stage::Dense if self.rows >= HUGE => {
                 (capacity <= 2, capacity, capacity.clamp(1 + usize::from(is_narrow(8)), 4))
             }
             Stage::Dense if self.rows > 4096 => (capacity <= 2, capacity, capacity.min(2)),
             // A small product spends its time fetching its code, which grows with the sums of a thread.
             Stage::Dense => (true, capacity.min((8 / self.matrices.max(2)).max(1)), if capacity < 4 { 1 } else { 2 }),
-            Stage::GateUp if capacity == MAX_WINDOW => (false, MAX_WINDOW / 2, 2),
+            Stage::GateUp if capacity == MAX_WINDOW => (false, 2, 2),
             Stage::GateUp => (true, 1, 2 * capacity.min(2)),
             // Narrow formats have more arithmetic to a byte, and need the input for more rows.
             Stage::Down => (true, 1, capacity.min(2) * if is_narrow(4) { 2 } else { 1 }),
@@ -61,7 +63,7 @@ impl Site {
         let fused = fused && (self.normed || self.stage != Stage::Dense);
         let group = 1 << group.ilog2();
         let small = self.formats.iter().all(|format| format.codebook().len() <= 2048);
-        let staged = self.has_codebook() && if self.stage == Stage::Dense { small } else { !fused };
+        let staged = self.stage == Stage::Dense && self.has_codebook() && small;
         (Tile { lanes, rows: 1, teams: self.team_counts(lanes, fused)[0], group, fused, staged }, strands)
     }
 
@@ -69,16 +71,20 @@ impl Site {
     fn wide_teams(&self, tile: Tile, capacity: usize) -> usize {
         let counts = self.team_counts(tile.lanes, tile.fused);
         let most_threads = match self.stage {
-            Stage::Dense if self.rows > 4096 => 128 * capacity.div_ceil(4),
+            Stage::Dense if (4097..HUGE).contains(&self.rows) && capacity == MAX_WINDOW => 512,
+            Stage::Dense if self.rows > 4096 => 128,
             Stage::Dense if self.streams == 1 && capacity < 4 => 160,
             Stage::Dense => 1024,
             Stage::GateUp if tile.fused => 384,
-            Stage::GateUp => 256,
-            Stage::Down if capacity == 1 => 800 / self.experts,
-            Stage::Down => 50,
+            Stage::GateUp => 128,
+            Stage::Down if capacity == 1 => 800,
+            Stage::Down => 512,
         };
         let fits = |&teams: &usize| {
-            teams * tile.lanes * self.streams <= most_threads && self.has_room_for(&Tile { teams, ..tile })
+            let threads = self.threads(&Tile { teams, ..tile });
+            // A long product keeps a multiprocessor's four schedulers equally busy only with whole fours of subgroups.
+            let is_even = threads.is_multiple_of(128) || self.stage != Stage::GateUp;
+            is_even && threads <= most_threads && self.has_room_for(&Tile { teams, ..tile })
         };
         let load = |teams: usize| {
             let (rows, repeats) = match self.stage {
@@ -89,6 +95,6 @@ impl Site {
         };
         let fitting: Vec<_> = counts.iter().copied().filter(fits).collect();
         let least = fitting.iter().copied().map(load).min().unwrap_or(0);
-        fitting.into_iter().rfind(|&teams| 10 * load(teams) <= 11 * least).unwrap_or(counts[0])
+        fitting.into_iter().rfind(|&teams| 20 * load(teams) <= 21 * least).unwrap_or(counts[0])
     }
 }

@@ -7,6 +7,8 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
+pub use defaults::WIDE_CORES;
+
 use crate::graph::UNIT;
 use crate::quant::Format;
 
@@ -126,7 +128,7 @@ impl Site {
                 .collect();
         }
         let whole = 32 >> team.trailing_zeros().min(5);
-        let mut counts = [128_usize, 160, 256, 320, 384, 640, 960]
+        let mut counts = [128_usize, 160, 256, 320, 384, 512, 640, 960]
             .map(|threads| {
                 let teams = threads.div_ceil(team);
                 Some(teams.next_multiple_of(whole)).filter(|teams| teams * team <= threads.max(384)).unwrap_or(teams)
@@ -164,10 +166,27 @@ impl Site {
         tiles
     }
 
+    /// Whether two tiles differ only in their workgroups' size, or in one other way at about the same size.
+    pub fn are_neighbours(&self, a: &Tile, b: &Tile) -> bool {
+        let changes =
+            [a.lanes != b.lanes, a.rows != b.rows, (a.group, a.fused) != (b.group, b.fused), a.staged != b.staged];
+        let [a, b] = [a, b].map(|tile| self.threads(tile));
+        match changes.into_iter().filter(|&changed| changed).count() {
+            0 => true,
+            1 => 5 * a.abs_diff(b) <= a.max(b),
+            _ => false,
+        }
+    }
+
+    /// In a workgroup.
+    fn threads(&self, tile: &Tile) -> usize {
+        let experts = if tile.fused && self.stage == Stage::Down { self.experts } else { 1 };
+        experts * tile.teams * self.streams * tile.lanes
+    }
+
     fn has_room_for(&self, tile: &Tile) -> bool {
         let strands = tile.rows * self.matrices;
-        let teams = tile.teams * if tile.fused && self.stage == Stage::Down { self.experts } else { 1 };
-        let parts = teams * self.streams * tile.lanes / tile.run(4);
+        let parts = self.threads(tile) / tile.run(4);
         strands <= 8 && strands * tile.group <= MOST_SUMS && parts * strands * tile.group <= MOST_PARTS
     }
 }

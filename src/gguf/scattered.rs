@@ -7,13 +7,13 @@ use std::{fs, io};
 /// Offsets, sizes and addresses that are multiples of this suit `O_DIRECT` on any disk.
 const BLOCK: usize = 4096;
 
-pub struct File {
+pub struct Scattered {
     file: fs::File,
     /// Whether it reads only whole blocks.
     is_aligned: bool,
 }
 
-impl File {
+impl Scattered {
     /// A file system that cannot leave out the cache is read through it.
     pub fn open(path: &Path, uncached: bool) -> io::Result<Self> {
         #[cfg(target_os = "linux")]
@@ -88,7 +88,7 @@ mod tests {
         let folder = tempfile::tempdir().unwrap();
         let path = folder.path().join("bytes");
         fs::write(&path, &bytes).unwrap();
-        for file in [false, true].map(|uncached| File::open(&path, uncached).unwrap()) {
+        for file in [false, true].map(|uncached| Scattered::open(&path, uncached).unwrap()) {
             for range in [0..1, 32..BLOCK, BLOCK - 1..2 * BLOCK + 1, 3 * BLOCK..bytes.len(), 0..bytes.len()] {
                 let mut out = vec![0; range.len()];
                 file.read(&mut out, range.start as u64).unwrap();
