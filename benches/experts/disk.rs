@@ -1,51 +1,46 @@
-use std::ops::Range;
-use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
-use moebius::experts::{self, Medium, Reader, Sink, Transfer, Urgency};
+use moebius::experts::{self, Reader, Transfer, Urgency};
+use moebius::gpu::{Gpu, Store};
 
 use super::{Model, Result};
 
 #[derive(clap::Args)]
 pub struct Arguments {
-    /// How many experts to read, each once.
-    #[arg(long, default_value_t = 600)]
+    /// How many experts a round reads. None is read twice.
+    #[arg(long, default_value_t = 300)]
     experts: usize,
+    /// The first also has the system provide the memory.
+    #[arg(long, default_value_t = 4)]
+    rounds: usize,
 }
 
-/// Buffers that are used again and again, as an arena's slots are.
-#[derive(Default)]
-struct Buffers(Mutex<Vec<Vec<u8>>>);
-
-impl Sink for Buffers {
-    unsafe fn fill(
-        &self,
-        range: Range<usize>,
-        read: &mut dyn FnMut(&mut [u8]) -> moebius::Result<()>,
-    ) -> moebius::Result<()> {
-        let mut buffer = self.0.lock().unwrap().pop().unwrap_or_default();
-        buffer.resize(range.len(), 0);
-        read(&mut buffer).map(|()| self.0.lock().unwrap().push(buffer))
-    }
-}
-
-pub fn run(model: &Model, arguments: &Arguments) -> Result<()> {
-    let (layers, medium, sink) = (experts::layers(&model.graph), Medium::DISK, Arc::new(Buffers::default()));
+pub fn run(gpu: &Gpu, model: &Model, arguments: &Arguments) -> Result<()> {
+    let (layers, medium) = (experts::layers(&model.graph), gpu.medium());
     let all =
         layers.iter().enumerate().flat_map(|(index, layer)| (0..layer.experts).map(move |expert| (index, expert)));
     let mut all: Vec<_> = all.collect();
     fastrand::shuffle(&mut all);
-    let (reader, start) = (Reader::open(&layers, medium, None)?, Instant::now());
-    let reads = all.into_iter().take(arguments.experts).map(|(layer, expert)| {
-        let transfers = (0..layers[layer].parts.len()).map(|part| Transfer { part, sink: sink.clone(), offset: 0 });
-        // SAFETY: this sink gives each piece a buffer of its own.
-        unsafe { reader.start(layer, expert, transfers.collect(), Urgency::Needed) }
-    });
-    for read in reads.collect::<Vec<_>>().iter().rev() {
-        reader.wait_until(|| read.is_over());
-        read.outcome()?;
+    let slot_bytes = layers.iter().map(experts::Layer::expert_bytes).max().unwrap_or(0);
+    let store = Store::new(gpu, "experts", arguments.experts * slot_bytes, false)?;
+    let reader = Reader::open(&layers, medium, None)?;
+    println!("parts of {:?} bytes; {medium:?}", layers[0].part_bytes());
+
+    for round in all.chunks(arguments.experts).take(arguments.rounds) {
+        let (start, before) = (Instant::now(), reader.bytes_read());
+        let reads = round.iter().enumerate().map(|(slot, &(layer, expert))| {
+            let sizes = layers[layer].part_bytes();
+            let offset = |part| slot * slot_bytes + sizes[..part].iter().sum::<usize>();
+            let transfers = (0..sizes.len()).map(|part| Transfer { part, sink: store.clone(), offset: offset(part) });
+            // SAFETY: each expert of a round has a slot of its own, and a round ends before the next.
+            unsafe { reader.start(layer, expert, transfers.collect(), Urgency::Needed) }
+        });
+        for read in reads.collect::<Vec<_>>().iter().rev() {
+            reader.wait_until(|| read.is_over());
+            read.outcome()?;
+        }
+        gpu.finish()?;
+        println!("{:.0} MB/s", (reader.bytes_read() - before) as f64 / start.elapsed().as_secs_f64() / 1e6);
     }
-    let rate = reader.bytes_read() as f64 / start.elapsed().as_secs_f64() / 1e6;
-    println!("{rate:.0} MB/s, {} reads at a time of {:?} bytes", medium.threads, layers[0].part_bytes());
     Ok(())
 }

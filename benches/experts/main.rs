@@ -36,7 +36,7 @@ enum Kind {
     Policy(policy::Arguments),
     /// Compares streamed logits with resident ones, also under delayed reads.
     Exact(exact::Arguments),
-    /// Reads random experts past the page cache, which should be cold.
+    /// Reads random experts into GPU memory as streaming does, with nothing computed.
     Disk(disk::Arguments),
 }
 
@@ -63,9 +63,10 @@ fn main() -> Result<()> {
     let Some((model, kind)) = model.zip(kind) else { return Ok(()) };
     let file = Gguf::open(&model)?;
     let model = Model { graph: Arc::new(models::build(&file)?.graph), file };
+    let gpu = Gpu::open(&Choice::Any)?;
     match kind {
-        Kind::Policy(arguments) => policy::run(&Gpu::open(&Choice::Any)?, &model, &cached, &arguments),
-        Kind::Exact(arguments) => exact::run(&Gpu::open(&Choice::Any)?, &model, &cached, &arguments),
-        Kind::Disk(arguments) => disk::run(&model, &arguments),
+        Kind::Policy(arguments) => policy::run(&gpu, &model, &cached, &arguments),
+        Kind::Exact(arguments) => exact::run(&gpu, &model, &cached, &arguments),
+        Kind::Disk(arguments) => disk::run(&gpu, &model, &arguments),
     }
 }

@@ -264,7 +264,7 @@ impl Gpu {
     }
 
     /// Blocks until all that has been queued is done, which also frees the memory that waited for that.
-    pub(super) fn finish(&self) -> Result<()> {
+    pub fn finish(&self) -> Result<()> {
         self.wait(self.submit(self.encoder().finish())?)
     }
 

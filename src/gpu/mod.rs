@@ -31,7 +31,7 @@ mod tune;
 pub use check::{CheckReport, Finding, KernelSpeed, Outcome, check};
 pub use device::{AdapterInfo, Choice, Gpu};
 pub use executor::{GpuExecutor, Settings};
-pub use memory::{Memory, Pool, Room, StateSize};
+pub use memory::{Memory, Pool, Room, StateSize, Store};
 pub use program::Kernels;
 pub use router::Router;
 #[cfg(any(test, fuzzing))]

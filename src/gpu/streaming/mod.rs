@@ -49,6 +49,13 @@ pub struct Streamer {
     is_spoilt: bool,
 }
 
+impl Gpu {
+    /// How experts are read for this GPU.
+    pub fn medium(&self) -> Medium {
+        if self.shares_memory() { Medium::DISK } else { Medium::page_cache() }
+    }
+}
+
 impl Streamer {
     /// Checks the settings against the executor's `cap` and the `others` bytes that it will need. Allocates nothing.
     pub fn new(
@@ -76,11 +83,10 @@ impl Streamer {
         {
             log::debug!("{} was not read: {error}", path.display());
         }
-        let medium = if gpu.shares_memory() { Medium::DISK } else { Medium::page_cache() };
         Ok(Self {
             gpu: gpu.clone(),
             guarded,
-            reader: Reader::open(&layers, medium, settings.disturbance.clone())?,
+            reader: Reader::open(&layers, gpu.medium(), settings.disturbance.clone())?,
             pending: Vec::new(),
             published: vec![Vec::new(); layers.len()],
             trays: Trays::new(gpu, &layers, arena),
