@@ -22,16 +22,17 @@ pub fn run(gpu: &Gpu, model: &Model, arguments: &Arguments) -> Result<()> {
     let mut all: Vec<_> = all.collect();
     fastrand::shuffle(&mut all);
     let slot_bytes = layers.iter().map(experts::Layer::expert_bytes).max().unwrap_or(0);
-    let store = Store::new(gpu, "experts", arguments.experts * slot_bytes, false)?;
+    let slots = (0..arguments.experts).map(|_| Store::new(gpu, "an expert", slot_bytes, false));
+    let slots = slots.collect::<moebius::Result<Vec<_>>>()?;
     let reader = Reader::open(&layers, medium, None)?;
     println!("parts of {:?} bytes; {medium:?}", layers[0].part_bytes());
 
-    for round in all.chunks(arguments.experts).take(arguments.rounds) {
+    for round in all.chunks(arguments.experts.max(1)).take(arguments.rounds) {
         let (start, before) = (Instant::now(), reader.bytes_read());
-        let reads = round.iter().enumerate().map(|(slot, &(layer, expert))| {
+        let reads = round.iter().zip(&slots).map(|(&(layer, expert), slot)| {
             let sizes = layers[layer].part_bytes();
-            let offset = |part| slot * slot_bytes + sizes[..part].iter().sum::<usize>();
-            let transfers = (0..sizes.len()).map(|part| Transfer { part, sink: store.clone(), offset: offset(part) });
+            let offset = |part| sizes[..part].iter().sum();
+            let transfers = (0..sizes.len()).map(|part| Transfer { part, sink: slot.clone(), offset: offset(part) });
             // SAFETY: each expert of a round has a slot of its own, and a round ends before the next.
             unsafe { reader.start(layer, expert, transfers.collect(), Urgency::Needed) }
         });

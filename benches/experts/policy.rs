@@ -10,6 +10,7 @@ use super::{Model, Result};
 
 #[derive(clap::Args)]
 pub struct Arguments {
+    #[arg(default_value = "benches/experts/prose.txt")]
     text: PathBuf,
     /// Tokens that are scored.
     #[arg(long, default_value_t = 448)]
