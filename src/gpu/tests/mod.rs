@@ -101,6 +101,12 @@ fn token(sequence: usize, position: usize) -> Token {
     Token { id: Id::Known(0), sequence, position, sampling: Sampling::GREEDY }
 }
 
+/// One token, whose successor is drawn at temperature 1.
+fn sampled_window(id: Id, position: usize) -> Window {
+    let sampling = Sampling { temperature: 1.0, seed: 3, ..Sampling::GREEDY };
+    Window { tokens: vec![Token { id, sequence: 0, position, sampling }], want: Want::Samples, input: Vec::new() }
+}
+
 /// Each row's error must be within `tolerance` of its length.
 fn assert_close(label: &str, got: &[f32], expected: &[f32], width: usize, tolerance: f64) {
     check::trial::close(got, expected, width, tolerance.into()).unwrap_or_else(|error| panic!("{label}: {error}"));

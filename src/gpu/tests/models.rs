@@ -42,21 +42,15 @@ fn sequences_that_share_windows_get_the_bits_they_get_alone() {
 #[test]
 fn running_ahead_on_sampled_ids_changes_nothing() {
     let graph = graph("qwen4exp");
-    let sampling = Sampling { temperature: 1.0, seed: 3, ..Sampling::GREEDY };
-    let window = |id, position| Window {
-        tokens: vec![Token { id, sequence: 0, position, sampling }],
-        want: Want::Samples,
-        input: Vec::new(),
-    };
     for gpu in GPUS.iter() {
         let mut executor = plain(gpu, &graph);
         let mut ids = vec![5];
         for position in 0..12 {
-            ids.push(executor.run(window(Id::Known(ids[position]), position)).unwrap().samples[0].unwrap());
+            ids.push(executor.run(sampled_window(Id::Known(ids[position]), position)).unwrap().samples[0].unwrap());
         }
-        executor.submit(window(Id::Known(5), 0)).unwrap();
+        executor.submit(sampled_window(Id::Known(5), 0)).unwrap();
         for (position, &expected) in ids.iter().enumerate().skip(1) {
-            executor.submit(window(Id::Sampled(0), position)).unwrap();
+            executor.submit(sampled_window(Id::Sampled(0), position)).unwrap();
             assert_eq!(executor.wait().unwrap().samples, [Some(expected)]);
         }
     }

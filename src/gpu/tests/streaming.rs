@@ -212,23 +212,17 @@ fn a_chunk_reads_each_missing_expert_once_and_spares_the_arena() {
 #[test]
 fn sampled_ids_run_ahead_and_profiles_work_while_streaming() {
     let model = Model::new("qwen4exp");
-    let sampling = Sampling { temperature: 1.0, seed: 3, ..Sampling::GREEDY };
-    let window = |id, position| Window {
-        tokens: vec![Token { id, sequence: 0, position, sampling }],
-        want: Want::Samples,
-        input: Vec::new(),
-    };
     for gpu in GPUS.iter() {
         let [expected, got] = [model.resident(gpu), model.streamed(gpu, model.least())].map(|mut executor| {
-            executor.submit(window(Id::Known(5), 0)).unwrap();
+            executor.submit(sampled_window(Id::Known(5), 0)).unwrap();
             let sample = |position| {
-                executor.submit(window(Id::Sampled(0), position)).unwrap();
+                executor.submit(sampled_window(Id::Sampled(0), position)).unwrap();
                 executor.wait().unwrap().samples
             };
             let samples: Vec<_> = (1..24).map(sample).collect();
             executor.wait().unwrap();
             let routed = executor.expert_map().unwrap().routed;
-            let timings = executor.profile(window(Id::Known(9), 24)).unwrap();
+            let timings = executor.profile(sampled_window(Id::Known(9), 24)).unwrap();
             (samples, routed, timings.iter().filter(|timing| timing.name == "gate/up").count())
         });
         assert_eq!(got, expected);
