@@ -9,16 +9,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 TOKENS = 24
+# Low enough for any vocabulary.
+IDS = ",".join(map(str, np.random.default_rng(0).integers(500, size=TOKENS)))
 # As for the small parity cases, since a near-tie in routing can spoil a few positions.
 MOST_MEDIAN, MOST_NINTH_DECILE = 0.01, 0.04
 
 
 def logits(device: str, window: int) -> NDArray[np.float32]:
     program, model = sys.argv[1:]
-    ids = ",".join(str((31 * i * i + 17 * i + 3) % 499) for i in range(TOKENS))
     with tempfile.TemporaryDirectory() as folder:
         out = Path(folder, "logits.f32")
-        options = ["--ids", ids, "--out", str(out), "--device", device, "--window", str(window)]
+        options = ["--ids", IDS, "--out", str(out), "--device", device, "--window", str(window)]
         subprocess.run([program, "logits", model, *options], check=True)
         return np.fromfile(out, np.float32).reshape(TOKENS, -1)
 

@@ -43,7 +43,8 @@ def main() -> None:
     url = sys.argv[1]
     await_server(url)
     for count, first in [(1, 0), (8, 100)]:
-        _, *rates = (rate(url, range(first, first + 100)[run * count :][:count]) for run in range(1 + REPETITIONS))
+        starts = [first + run * count for run in range(1 + REPETITIONS)]
+        _warm_up, *rates = (rate(url, range(start, start + count)) for start in starts)
         print(f"{count} over HTTP: {statistics.median(rates):.1f} tokens/s ({min(rates):.1f} to {max(rates):.1f})")
 
 
