@@ -1,7 +1,7 @@
 // Multiplies packed inputs by whole tensors, for a tile of rows (x), a span of inputs (y) and a split of the
 // columns (z).
 //
-// The workgroup shares its inputs, `tile.reach` columns at a time. In between, each team works on rows of its own and
+// The workgroup shares its inputs, `body.reach` columns at a time. In between, each team works on rows of its own and
 // waits for no other. In a *stage*, it decodes 32 columns of a block of SIDE rows, and multiplies them. Those are a
 // piece of four units (see `prompt/order.wgsl`), or of plain floats one unit. No part of the tile changes a sum's order.
 //
@@ -18,8 +18,6 @@
 #set stages = 4 * blocks
 // Of a thread in a block.
 #set units = 4 * unit.side // unit.team
-// The stages that one staging of inputs serves.
-#set served = tile.reach // 32 * blocks
 const THREADS = {{tile.threads}}u;
 const ROWS = {{tile.rows}}u;
 const INPUTS = {{tile.inputs}}u;
@@ -28,11 +26,8 @@ const UNITS = {{columns // 32}}u;
 const GROUPS = (UNITS + 3) / 4;
 // The last split may have fewer.
 const SPLIT_GROUPS = (GROUPS + SPLITS - 1) / SPLITS;
-// Of an input, staged at a time.
-const PIECES = {{tile.reach // 8}}u;
 // Padded, so that neighbouring rows lie in different banks.
 const WEIGHT_STRIDE = 10u;
-const INPUT_STRIDE = 2 * PIECES + 2;
 const WIDTH = SPLITS * {{width // 4}};
 
 var<storage, read> x: array<vec4<u32>>; // [inputs][16 × GROUPS], pieces
@@ -61,16 +56,16 @@ fn within_row(index: u32) -> u32 { return {{"min(index, UNITS - 1)" if columns %
 #endmacro
 
 // The input of a thread's piece `i`. Threads that are left over repeat the first.
-#macro own_input(inputs, i)
-(thread / PIECES + {{i}} * THREADS / PIECES){{" % " ~ inputs if inputs * tile.reach // 8 % tile.threads else ""}}
+#macro own_input(body, i)
+(thread / PIECES + {{i}} * THREADS / PIECES){{" % " ~ body.inputs if body.inputs * body.reach // 8 % tile.threads else ""}}
 #endmacro
 
-#macro barrier(stage)
-{{ team_barrier() if stage % served else "workgroupBarrier();" }}
+#macro barrier(body, stage)
+{{ team_barrier() if stage % body.served else "workgroupBarrier();" }}
 #endmacro
 
 // Loads what `stage` of a group needs. Of a unit of floats, a thread takes one piece, as if the unit began there.
-#macro fetch(job, pieces, group, stage)
+#macro fetch(job, body, group, stage)
   #for i in range(blocks * units) if (i // units == stage % blocks if job.float_bytes else stage == 0)
     #if job.float_bytes
         unit{{i}} = {{job.tensor}}_open(skip(row{{i}}, lane % 4 * {{8 * job.float_bytes}}), within_row(4 * {{group}} + {{stage // blocks}}));
@@ -78,33 +73,33 @@ fn within_row(index: u32) -> u32 { return {{"min(index, UNITS - 1)" if columns %
         unit{{i}} = {{job.tensor}}_open(row{{i}}, within_row(4 * {{group}} + lane % 4));
     #endif
   #endfor
-  #for i in range(pieces) if stage % served == 0
+  #for i in range(body.pieces) if stage % body.served == 0
         piece{{i}} = x[input{{i}} + 16 * {{group}} + {{"packed_piece" if job.float_bytes else ""}}({{stage // blocks * 4}}u)];
   #endfor
 #endmacro
 
-#macro put(job, pieces, inputs, stage)
+#macro put(job, body, stage)
   #for i in range(units)
     #for j in range(2)
       #set four = job.tensor ~ "_scaled" ~ (j if job.float_bytes else stage // blocks * 2 + j)
         weights_put(own_weights + {{spacing(i) | trim}} * WEIGHT_STRIDE + {{j}}, {{four}}(unit{{stage % blocks * units + i}}));
     #endfor
   #endfor
-  #for i in range(pieces) if stage % served == 0
-        inputs_put_piece({{own_input(inputs, i) | trim}} * INPUT_STRIDE + 2 * own_piece, piece{{i}});
+  #for i in range(body.pieces) if stage % body.served == 0
+        inputs_put_piece({{own_input(body, i) | trim}} * INPUT_STRIDE + 2 * own_piece, piece{{i}});
   #endfor
-        {{ barrier(stage) }}
+        {{ barrier(body, stage) }}
 #endmacro
 
 // Blocks share their fragments of inputs. A lone block keeps the loop, which software adapters compile far sooner.
-#macro multiply(down, stage)
+#macro multiply(body, stage)
         {{"for (var inner = 0u; inner < 8; inner += REACH) {" if blocks == 1 else ""}}
   #for inner in (["inner"] if blocks == 1 else range(0, 8, unit.side // 4 if unit.native else 1))
         let right{{stage}}_{{inner}} = {{ right("weights", "team * SIDE * WEIGHT_STRIDE + " ~ inner, "WEIGHT_STRIDE") }};
-    #for i in range(down)
+    #for i in range(body.inputs // unit.side)
       #set name = "left" ~ stage // blocks ~ "_" ~ inner ~ "_" ~ i
       #if stage % blocks == 0
-        let {{name}} = {{ left("inputs", i ~ " * SIDE * INPUT_STRIDE + " ~ stage % served // blocks * 8 ~ " + " ~ inner, "INPUT_STRIDE") }};
+        let {{name}} = {{ left("inputs", i ~ " * SIDE * INPUT_STRIDE + " ~ stage % body.served // blocks * 8 ~ " + " ~ inner, "INPUT_STRIDE") }};
       #endif
         {{ accumulate("sum" ~ i ~ "_" ~ stage % blocks, name, "right" ~ stage ~ "_" ~ inner) }}
     #endfor
@@ -113,27 +108,33 @@ fn within_row(index: u32) -> u32 { return {{"min(index, UNITS - 1)" if columns %
 #endmacro
 
 // Multiplies some of a group's stages, and stages the next after each. Without `goes_on`, the last has no next.
-#macro run(job, pieces, inputs, from, to, goes_on)
+#macro run(job, body, from, to, goes_on)
   #for stage in range(from, to)
     #set next = (stage + 1) % stages
     #set has_next = goes_on or stage + 1 < to
-{{ fetch(job, pieces, "group" if next else "(group + 1)", next) if has_next else "" }}
-{{ multiply(inputs // unit.side, stage) }}
+{{ fetch(job, body, "group" if next else "(group + 1)", next) if has_next else "" }}
+{{ multiply(body, stage) }}
     #if has_next
-        {{ barrier(next) }}
-{{ put(job, pieces, inputs, next) }}
+        {{ barrier(body, next) }}
+{{ put(job, body, next) }}
     #endif
   #endfor
 #endmacro
 
 // For spans of up to `inputs`.
-#macro body(job, tensor, inputs)
-  #set pieces = (inputs * tile.reach // 8 + tile.threads - 1) // tile.threads
+#macro product(job, tensor, inputs)
+  // A short span has room for a whole group.
+  #set reach = 128 if 2 * inputs <= tile.inputs else tile.reach
+  // One staging of inputs takes a thread `pieces`, and lasts for `served` stages.
+  #set body = dict(inputs=inputs, reach=reach, served=reach // 32 * blocks, pieces=(inputs * reach // 8 + tile.threads - 1) // tile.threads)
   #set down = inputs // unit.side
   // The first of the last group's stages that has code of its own, and the first that would only add zeros.
   #set peeled = 0 if tile.peels_group else stages - blocks
   #set end = ((columns - 1) % 128 // 32 + 1) * blocks if job.float_bytes and not peeled and splits == 1 else stages
 fn multiply_{{job.tensor}}_{{inputs}}(thread: u32, tile_row: u32, span: Span, split: u32) {
+    // Of an input, staged at a time.
+    const PIECES = {{reach // 8}}u;
+    const INPUT_STRIDE = 2 * PIECES + 2;
     let team = thread / TEAM;
     let lane = thread % TEAM;
     let first = tile_row + team * {{blocks}} * SIDE;
@@ -150,8 +151,8 @@ fn multiply_{{job.tensor}}_{{inputs}}(thread: u32, tile_row: u32, span: Span, sp
     #endif
     var unit{{i}}: {{job.tensor}}_Unit;
   #endfor
-  #for i in range(pieces)
-    let input{{i}} = input_start(span, {{own_input(inputs, i) | trim}}) + {{"packed_piece" if job.float_bytes else ""}}(own_piece);
+  #for i in range(body.pieces)
+    let input{{i}} = input_start(span, {{own_input(body, i) | trim}}) + {{"packed_piece" if job.float_bytes else ""}}(own_piece);
     var piece{{i}}: vec4<u32>;
   #endfor
   #for i in range(down)
@@ -163,14 +164,14 @@ fn multiply_{{job.tensor}}_{{inputs}}(thread: u32, tile_row: u32, span: Span, sp
     var group = split * SPLIT_GROUPS;
     // Only the host knows that the count adds nothing. Compilers that see the loop's length unroll it, and lose by it.
     let last = min(group + SPLIT_GROUPS, GROUPS) - 1 + (window.count >> 31);
-{{ fetch(job, pieces, "group", 0) }}
-{{ put(job, pieces, inputs, 0) }}
+{{ fetch(job, body, "group", 0) }}
+{{ put(job, body, 0) }}
     for (; ; group++) {
-{{ run(job, pieces, inputs, 0, peeled, true) }}
+{{ run(job, body, 0, peeled, true) }}
         if group == last { break; }
-{{ run(job, pieces, inputs, peeled, stages, true) }}
+{{ run(job, body, peeled, stages, true) }}
     }
-{{ run(job, pieces, inputs, peeled, end, false) }}
+{{ run(job, body, peeled, end, false) }}
 
   #for i in range(down)
     #for j in range(blocks)
@@ -186,7 +187,7 @@ fn multiply_{{job.tensor}}_{{inputs}}(thread: u32, tile_row: u32, span: Span, sp
 #for job in jobs
   #set tensor = tensors[loop.index0]
   #for inputs in bodies
-{{ body(job, tensor, inputs) }}
+{{ product(job, tensor, inputs) }}
   #endfor
 #endfor
 

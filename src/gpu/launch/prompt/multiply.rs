@@ -57,8 +57,7 @@ impl Product {
         let groups = self.columns().div_ceil(GROUP);
         let most = match self.width {
             ..=512 => (groups / 2).min(4096 / self.width),
-            _ if groups >= 32 => (groups / 8).min(8448 / self.width),
-            _ => 1,
+            _ => (groups / 5).min(8448 / self.width),
         };
         self.splits = groups.div_ceil(groups.div_ceil(most.clamp(1, MOST_SPLITS)));
     }

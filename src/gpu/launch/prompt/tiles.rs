@@ -12,7 +12,7 @@ use crate::gpu::plan::{MatrixUnit, Target};
 pub struct ProductTile {
     pub inputs: usize,
     pub rows: usize,
-    /// Columns of the inputs that are staged at a time: 64 or 128.
+    /// Columns of the inputs that are staged at a time: 64 or 128. For half the inputs or fewer, it is 128.
     pub reach: usize,
     pub threads: usize,
     /// Whether all of the last group of columns has code of its own, and not only its end. It compiles more slowly.
@@ -47,7 +47,12 @@ impl ProductTile {
         }
         // The largest that still gives every core work.
         let fills = |&(tile, least): &(Self, usize)| tokens / tile.inputs * rows.div_ceil(tile.rows) >= least;
-        let tiles = [(large(128, 128, 64), 160), (large(64, 128, 64), 176), (large(64, 64, 128), 100)];
+        let tiles = [
+            (large(128, 128, 64), 160),
+            (large(64, 128, 64), 176),
+            (large(128, 64, 64), 160),
+            (large(64, 64, 128), 100),
+        ];
         tiles.into_iter().find(fills).map_or(large(32, 64, 128), |(tile, _)| tile)
     }
 
