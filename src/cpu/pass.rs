@@ -147,7 +147,7 @@ fn feed(op: &Feed, place: &mut Place, ids: &[u32]) -> Result<Vec<f64>> {
         out.copy_from_slice(own);
         place.input = rest;
     }
-    op.fill(place.position, &ids[..=place.position], &mut out)?;
+    op.fill(&[(place.position, &ids[..=place.position])], &mut out)?;
     Ok(out.into_iter().map(f64::from).collect())
 }
 

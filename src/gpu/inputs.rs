@@ -106,17 +106,18 @@ impl Inputs {
             pieces.push((self.chunk_header.start, bytemuck::cast_vec(chunk)));
         }
 
-        let (input_width, mut column) = (window.input.len() / window.tokens.len(), 0);
+        let places: Vec<_> = window.tokens.iter().map(|token| (token.position, &[][..])).collect();
+        let mut column = 0;
         for (feed, range) in self.feeds.iter().filter(|(feed, _)| !is_late(feed)) {
-            let is_callers = matches!(feed.source, Source::Caller);
-            let rows = rows(feed, window.tokens.len(), |index, out| {
-                if is_callers {
-                    out.copy_from_slice(&window.input[index * input_width + column..][..out.len()]);
+            let mut rows = rows(feed, &places)?;
+            if let Source::Caller = feed.source {
+                let inputs = window.input.chunks(window.input.len() / places.len());
+                for (row, input) in rows.chunks_mut(feed.out.width).zip(inputs) {
+                    row.copy_from_slice(&input[column..][..row.len()]);
                 }
-                feed.fill(window.tokens[index].position, &[], out)
-            })?;
+                column += feed.out.width;
+            }
             pieces.push((range.start, rows));
-            column += if is_callers { feed.out.width } else { 0 };
         }
         write(queue, buffer, pieces);
         Ok(())
@@ -124,21 +125,18 @@ impl Inputs {
 
     /// Writes the rest, given each token's sequence up to and including it.
     pub fn write_late(&self, queue: &wgpu::Queue, buffer: &wgpu::Buffer, histories: &[&[u32]]) -> Result<()> {
-        let fill = |feed: &Feed| {
-            rows(feed, histories.len(), |index, out| feed.fill(histories[index].len() - 1, histories[index], out))
-        };
+        let places: Vec<_> = histories.iter().map(|&ids| (ids.len() - 1, ids)).collect();
         let late = self.feeds.iter().filter(|(feed, _)| is_late(feed));
-        write(queue, buffer, late.map(|(feed, range)| Ok((range.start, fill(feed)?))).collect::<Result<_>>()?);
+        write(queue, buffer, late.map(|(feed, range)| Ok((range.start, rows(feed, &places)?))).collect::<Result<_>>()?);
         Ok(())
     }
 }
 
-/// A feed for each token. A chunk's are worth all cores, and a window's only if they come from the disk.
-fn rows(feed: &Feed, tokens: usize, fill: impl Fn(usize, &mut [f32]) -> Result<()> + Sync) -> Result<Vec<f32>> {
-    let mut rows = vec![0.0; tokens * feed.out.width];
-    let parts =
-        rows.par_chunks_mut(feed.out.width).enumerate().with_min_len(if is_late(feed) { 1 } else { 4 * MAX_WINDOW });
-    parts.try_for_each(|(index, out)| fill(index, out))?;
+/// A feed for each token. A chunk's are worth all cores, but a window's take less time than waking them.
+fn rows(feed: &Feed, tokens: &[(usize, &[u32])]) -> Result<Vec<f32>> {
+    let mut rows = vec![0.0; tokens.len() * feed.out.width];
+    let parts = tokens.par_chunks(MAX_WINDOW).zip(rows.par_chunks_mut(MAX_WINDOW * feed.out.width));
+    parts.try_for_each(|(tokens, out)| feed.fill(tokens, out))?;
     Ok(rows)
 }
 

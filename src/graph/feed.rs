@@ -1,18 +1,26 @@
 //! The values that the host computes for either executor.
 
+use std::time::{Duration, Instant};
+
 use super::{Feed, Ngram, Pairing, Rope, Source};
 use crate::Result;
 
+/// A read that takes longer did not come from the page cache.
+const CACHED_READ: Duration = Duration::from_micros(15);
+
 impl Feed {
-    /// Computes one token's value. `out` is as wide as the feed; a [`Source::Caller`] leaves it as it is.
+    /// Computes the values of some tokens, one after another in `out`. A [`Source::Caller`] leaves that as it is.
     ///
-    /// `ids` ends with the token's own id, and holds as many of its predecessors as the sequence has or an n-gram
-    /// needs. Only [`Source::Ngram`] reads it.
-    pub fn fill(&self, position: usize, ids: &[u32], out: &mut [f32]) -> Result<()> {
+    /// A token is its position and some ids. Those end with its own, and hold as many of its predecessors as the
+    /// sequence has or an n-gram needs. Only [`Source::Ngram`] reads them.
+    pub fn fill(&self, tokens: &[(usize, &[u32])], out: &mut [f32]) -> Result<()> {
         match &self.source {
             Source::Caller => {}
-            Source::Angles { rope, block } => rope.fill(position / block * block, out),
-            Source::Ngram(ngram) => ngram.fill(ids, out)?,
+            Source::Angles { rope, block } => {
+                let rows = tokens.iter().zip(out.chunks_mut(self.out.width));
+                rows.for_each(|((position, _), out)| rope.fill(position / block * block, out));
+            }
+            Source::Ngram(ngram) => ngram.read(&Vec::from_iter(tokens.iter().flat_map(|it| ngram.rows(it.1))), out)?,
         }
         Ok(())
     }
@@ -41,14 +49,17 @@ impl Rope {
 }
 
 impl Ngram {
-    fn fill(&self, ids: &[u32], out: &mut [f32]) -> Result<()> {
+    fn read(&self, rows: &[usize], out: &mut [f32]) -> Result<()> {
         let table = &self.table;
-        let rows = self.rows(ids);
-        // Asking for all the rows before reading one lets the disk fetch them together.
-        rows.iter().for_each(|&row| table.tensor.prefetch(table.row_range(row)));
-        let mut bytes = vec![0; table.row_bytes()];
-        for (row, out) in rows.into_iter().zip(out.chunks_mut(table.columns())) {
-            table.tensor.read(table.row_range(row).start, &mut bytes)?;
+        let (mut bytes, mut has_asked) = (vec![0; table.row_bytes()], false);
+        for (index, out) in out.chunks_mut(table.columns()).enumerate() {
+            let start = Instant::now();
+            table.tensor.read(table.row_range(rows[index]).start, &mut bytes)?;
+            // Asking for the rest lets a disk fetch them together, but takes as long as reading cached ones.
+            if !has_asked && start.elapsed() > CACHED_READ {
+                rows[index + 1..].iter().for_each(|&row| table.tensor.prefetch(table.row_range(row)));
+                has_asked = true;
+            }
             table.tensor.format.decode(&bytes, out);
         }
         out.iter_mut().for_each(|number| *number *= self.scale);
@@ -79,7 +90,7 @@ mod tests {
 
     fn filled<const N: usize>(source: Source, position: usize, ids: &[u32]) -> [f32; N] {
         let mut out = [f32::NAN; N];
-        Feed { source, out: Value { id: 0, width: N } }.fill(position, ids, &mut out).unwrap();
+        Feed { source, out: Value { id: 0, width: N } }.fill(&[(position, ids)], &mut out).unwrap();
         out
     }
 
