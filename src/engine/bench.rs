@@ -103,10 +103,12 @@ impl Bench {
     pub fn prompt(&mut self, tokens: usize, method: Method) -> Result<Measurement> {
         self.model.check_fits(tokens)?;
         // Chunks grow as the device shows its speed, and a longer one compiles new kernels.
-        for _ in 0..3 {
-            let size = Sequence::new(&self.model)?.window_size(tokens, Want::Samples)?;
-            self.time_prompt(tokens.min(WARM_UP * size + tokens % size))?;
-        }
+        let short = |model: &Model| {
+            let size = Sequence::new(model)?.window_size(tokens, Want::Samples)?;
+            Ok::<_, Error>(tokens.min(WARM_UP * size + tokens % size))
+        };
+        (0..2).try_for_each(|_| self.time_prompt(short(&self.model)?).map(drop))?;
+        warm_up(&self.model.device().clone(), || self.time_prompt(short(&self.model)?))?;
         let measured = self.measure(method.repetitions, &[Vec::new()], tokens, 1)?;
         Ok(Measurement { profile: self.profile_prompt(method, tokens)?, ..measured })
     }
@@ -122,7 +124,7 @@ impl Bench {
         }
         self.model.check_fits(depth.saturating_add(tokens))?;
         let contexts = (0..sequences).map(|_| self.read(depth)).collect::<Result<Vec<_>>>()?;
-        self.time(&contexts, 1, (WARM_UP * sequences).min(tokens))?;
+        warm_up(&self.model.device().clone(), || self.time(&contexts, 1, (WARM_UP * sequences).min(tokens)))?;
         for _ in 0..self.model.expert_counts().map_or(0, |_| CACHE_WARM_UP) {
             if self.measure(1, &contexts, 1, tokens)?.experts.is_none_or(|counts| counts.misses == 0) {
                 break;
@@ -139,7 +141,7 @@ impl Bench {
     pub fn next_turn(&mut self, tokens: usize, depth: usize, method: Method) -> Result<Measurement> {
         self.model.check_fits(depth.saturating_add(tokens))?;
         let context = [self.read(depth)?];
-        self.time(&context, tokens, 1)?;
+        warm_up(&self.model.device().clone(), || self.time(&context, tokens, 1))?;
         self.measure(method.repetitions, &context, tokens, 1)
     }
 
@@ -208,6 +210,7 @@ impl Bench {
 /// Every layer's `x += moe(rms_norm(x))` and nothing else. It loads only those tensors, from any architecture.
 pub struct MoeStack {
     executor: Box<dyn Backend>,
+    device: Device,
     width: usize,
     random: Rng,
 }
@@ -231,7 +234,8 @@ impl MoeStack {
         let state = StateSize { most_pages: usize::MAX, ..StateSize::default() };
         let needs = Needs { footprint: Footprint::of(&graph), state, draft_block: 0, context: 1 };
         let settings = layout::settings(layout::plan_for(device, needs, options)?.as_ref(), file, options);
-        Ok(Self { executor: device.load(graph, settings, options, progress)?, width, random: Rng::with_seed(0) })
+        let executor = device.load(graph, settings, options, progress)?;
+        Ok(Self { executor, device: device.clone(), width, random: Rng::with_seed(0) })
     }
 
     /// Times one window from its submission until it is done, on a fresh, normally distributed x each run.
@@ -251,7 +255,7 @@ impl MoeStack {
             let input = repeat_with(normal).take(tokens * self.width).collect();
             Window { tokens: (0..tokens).map(token).collect(), want: Want::Values, input }
         };
-        (0..WARM_UP).try_for_each(|_| self.executor.time(window()).map(drop))?;
+        warm_up(&self.device, || self.executor.time(window()))?;
         let before = self.executor.expert_counts();
         let measured = Measurement::of(method.repetitions, || self.executor.time(window()))?;
         let measured = measured.between(before, self.executor.expert_counts());
@@ -261,6 +265,14 @@ impl MoeStack {
     /// The GPU memory now in use. `None` on the CPU.
     pub fn memory(&self) -> Option<Memory> {
         self.executor.gpu_memory()
+    }
+}
+
+/// Runs untimed, at least once.
+fn warm_up(device: &Device, mut run: impl FnMut() -> Result<Duration>) -> Result<()> {
+    match &device.gpu {
+        Some(gpu) => gpu.warm_up(run),
+        None => run().map(drop),
     }
 }
 

@@ -20,7 +20,7 @@ const CAPACITIES: [usize; 4] = [1, 2, 4, 8];
 const ROUNDS: usize = 5;
 /// Steps from a default tile.
 const MOST_MOVES: usize = 3;
-const WARM_UP: Duration = Duration::from_millis(1000);
+const WARM_UP: Duration = Duration::from_millis(500);
 /// A candidate must take at most this share of the time of the tile in use, so that noise changes nothing.
 const MARGIN: f64 = 0.98;
 
@@ -89,16 +89,23 @@ impl Kernels {
     }
 }
 
-impl GpuExecutor {
-    /// Keeps the GPU busy until its clock is up. It drops within moments of idling, as while shaders compile.
-    pub fn warm_up(&mut self, graph: &Graph, tokens: usize) -> Result<()> {
-        let window = random_window(graph, tokens, 0);
-        self.run(window.clone())?;
+impl Gpu {
+    /// Repeats `run` until the GPU's clock is up. It drops within moments of idling, as while the first run compiles.
+    pub fn warm_up<T>(&self, mut run: impl FnMut() -> Result<T>) -> Result<()> {
+        run()?;
         let start = Instant::now();
-        while start.elapsed() < WARM_UP && !self.gpu.info().software {
-            self.run(window.clone())?;
+        while start.elapsed() < WARM_UP && !self.info().software {
+            run()?;
         }
         Ok(())
+    }
+}
+
+impl GpuExecutor {
+    /// As [`Gpu::warm_up`], with windows of `tokens`.
+    pub fn warm_up(&mut self, graph: &Graph, tokens: usize) -> Result<()> {
+        let window = random_window(graph, tokens, 0);
+        self.gpu.clone().warm_up(|| self.run(window.clone()))
     }
 
     /// Moves each site of a stage to its fastest neighbouring tile while that pays, and returns where they end.
