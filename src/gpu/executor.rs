@@ -13,7 +13,7 @@ use super::plan::{Extent, Plan, Streams};
 use super::profile::Profiler;
 use super::program::{Kernels, Run, capacity};
 use super::streaming::Streamer;
-use super::submitter::{Submitted, Submitter, VALUES_AT, cuts_around_pause};
+use super::submitter::{Submitted, Submitter, VALUES_AT, cuts_around_pause, cuts_from_idle};
 use super::tiles::{Site, Tile};
 use super::{Gpu, launch, tune};
 use crate::executor::{Executor, Id, MAX_SEQUENCES, MAX_WINDOW, Output, TAPPED_TOKENS, Timing, Want, Window};
@@ -193,6 +193,8 @@ impl GpuExecutor {
         let (pause, end) = (program.plan.pause, program.plan.launches.len());
         let cuts = if run.is_chunk() {
             self.pace.cuts(&self.graph, &program.plan, run.extent).into_iter().chain(pause).collect()
+        } else if self.running.is_empty() {
+            cuts_from_idle(&program.plan)
         } else {
             cuts_around_pause(&program.plan)
         };
@@ -202,7 +204,9 @@ impl GpuExecutor {
         let mut streamer = self.streamer.take();
         let stalled = |streamer: &Option<Streamer>| streamer.as_ref().map_or(Duration::ZERO, |it| it.counts().stalled);
         let stalled_before = stalled(&streamer);
-        let mut submitter = Submitter { executor: self, window, run, profiler, cuts, readback, pause, submitted: None };
+        let is_urgent = run.is_chunk() || self.running.is_empty();
+        let mut submitter =
+            Submitter { executor: self, window, run, profiler, cuts, is_urgent, readback, pause, submitted: None };
         let queued = match &mut streamer {
             Some(streamer) => streamer.run(&mut submitter),
             None => submitter.queue(0..end),

@@ -25,6 +25,8 @@ pub struct Submitter<'a> {
     pub cuts: Vec<usize>,
     /// For the window's output.
     pub readback: Readback,
+    /// Whether the GPU has nothing else to do, or soon will, so that each submission is made as soon as it is encoded.
+    pub is_urgent: bool,
     /// The first launch that needs the late feeds, until they are written.
     pub pause: Option<usize>,
     pub submitted: Option<Submitted>,
@@ -89,13 +91,13 @@ impl Submitter<'_> {
         Ok(submission)
     }
 
-    /// Encodes and submits launches. A window's are all encoded first, so that none is left for after its pause.
+    /// Encodes and submits launches. Unless urgent, all are encoded first, so that none is left for after a pause.
     pub fn queue(&mut self, launches: Range<usize>) -> Result<()> {
         let (mut start, mut encoded) = (launches.start, Vec::new());
         while start < launches.end {
             let end = self.cuts.iter().copied().filter(|&cut| cut > start).fold(launches.end, usize::min);
             encoded.push((self.encode(std::slice::from_ref(&(start..end))).finish(), end));
-            if self.run.is_chunk() || end == launches.end {
+            if self.is_urgent || end == launches.end {
                 encoded.drain(..).try_for_each(|(commands, end)| self.submit(commands, end).map(drop))?;
             }
             start = end;
@@ -112,4 +114,9 @@ pub fn cuts_around_pause(plan: &Plan) -> Vec<usize> {
     const SHORT: usize = 12;
     let head = plan.launches.partition_point(|launch| launch.phase == Phase::Body);
     plan.pause.map_or_else(Vec::new, |pause| vec![pause, pause + SHORT, head])
+}
+
+/// The launches at which a window starts a new submission while the GPU is idle. Each is encoded while the last runs.
+pub fn cuts_from_idle(plan: &Plan) -> Vec<usize> {
+    [24, 96, 288].into_iter().chain(plan.pause).collect()
 }
