@@ -24,4 +24,4 @@ mod tile;
 
 pub use executor::CpuExecutor;
 pub use route::route;
-pub use sample::{are_finite, likeliest, sample};
+pub use sample::{are_finite, likeliest, log_total, sample};

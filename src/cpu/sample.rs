@@ -48,6 +48,14 @@ pub fn likeliest(logits: &[f32], count: usize) -> Vec<u32> {
     best.into_iter().take(count).map(|(id, _)| id).collect()
 }
 
+/// The logarithm of the softmax's denominator.
+pub fn log_total(logits: &[f32]) -> f64 {
+    let largest = logits.iter().fold(f32::MIN, |most, &logit| if logit > most { logit } else { most });
+    let weights = dispatch!(Level::new(), simd => weights(simd, logits, largest, 1.0));
+    let sums = weights.chunks(16 * BLOCK).map(|part| dispatch!(Level::new(), simd => mass(simd, part, 0.0)));
+    f64::from(largest) + sums.map(f64::from).sum::<f64>().ln()
+}
+
 /// Unlike `all`, this vectorises.
 pub fn are_finite(logits: &[f32]) -> bool {
     logits.iter().fold(true, |all, logit| all & (logit.abs() < f32::INFINITY))
@@ -128,20 +136,33 @@ fn draw(blocks: &Blocks, distance: impl Fn(f32) -> f64, reach: f64, [first_key, 
 /// The least logit of the fewest likeliest tokens whose weights reach top-p's share. Halving a range avoids a sort.
 #[inline(always)]
 fn nucleus<S: Simd>(simd: S, logits: &[f32], largest: f32, sampling: &Sampling) -> f32 {
-    let mut weights = logits.to_vec();
-    weights.resize(logits.len().next_multiple_of(BLOCK), f32::NEG_INFINITY);
-    for part in weights.as_chunks_mut().0 {
-        exp((f32x16::load_array_ref(simd, part) - largest) / sampling.temperature).store_array(part);
-    }
+    let weights = weights(simd, logits, largest, sampling.temperature);
+    let total = mass(simd, &weights, 0.0);
+    // All lighter ones together weigh under half of what top-p leaves out.
+    let lightest = (1.0 - sampling.top_p) * total / (2 * logits.len()) as f32;
+    let mut heavy = Vec::from_iter(weights.iter().copied().filter(|&weight| weight >= lightest));
+    heavy.resize(heavy.len().next_multiple_of(BLOCK), 0.0);
     // Positive floats are in the order of their bits.
-    let (needed, mut low, mut high) = (sampling.top_p * mass(simd, &weights, 0.0), 0, 1f32.to_bits());
+    let (needed, mut low, mut high) = (sampling.top_p * total, 0, 1f32.to_bits());
     while low < high {
         let middle = (low + high).div_ceil(2);
         (low, high) =
-            if mass(simd, &weights, f32::from_bits(middle)) >= needed { (middle, high) } else { (low, middle - 1) };
+            if mass(simd, &heavy, f32::from_bits(middle)) >= needed { (middle, high) } else { (low, middle - 1) };
     }
     let kept = logits.iter().zip(&weights).filter(|(_, weight)| weight.to_bits() >= low);
     kept.fold(largest, |least, (&logit, _)| if logit < least { logit } else { least })
+}
+
+/// Relative to that of `largest`, and filled up to whole blocks with zeros.
+#[inline(always)]
+fn weights<S: Simd>(simd: S, logits: &[f32], largest: f32, temperature: f32) -> Vec<f32> {
+    let mut weights = Vec::with_capacity(logits.len().next_multiple_of(BLOCK));
+    weights.extend(logits);
+    weights.resize(logits.len().next_multiple_of(BLOCK), f32::NEG_INFINITY);
+    for part in weights.as_chunks_mut().0 {
+        exp((f32x16::load_array_ref(simd, part) - largest) / temperature).store_array(part);
+    }
+    weights
 }
 
 /// The sum of the weights that reach `least`.

@@ -2,9 +2,8 @@
 
 use super::Model;
 use super::sequence::Sequence;
-use super::steering::log_total;
 use crate::executor::Want;
-use crate::{Error, Result};
+use crate::{Error, Result, cpu};
 
 /// Tokens in a chunk of [`Model::perplexity`].
 const CHUNK: usize = 512;
@@ -77,7 +76,7 @@ impl Model {
         for window in (Logits { first, ..self.logits(chunk, CHUNK)? }) {
             let window = window?;
             for (logits, &next) in window.chunks(self.info().vocabulary).zip(&chunk[first + 1 + losses.len()..]) {
-                losses.push(log_total(logits) - f64::from(logits[next as usize]));
+                losses.push(cpu::log_total(logits) - f64::from(logits[next as usize]));
             }
         }
         Ok(losses)

@@ -72,7 +72,7 @@ impl Steering {
 
     pub fn odds(&self, logits: &[f32], id: u32) -> Option<Odds> {
         let count = self.likeliest?;
-        let total = log_total(logits);
+        let total = cpu::log_total(logits);
         let log_probability = |id: u32| (f64::from(logits[id as usize]) - total) as f32;
         let likeliest = cpu::likeliest(logits, count).into_iter().map(|id| (id, log_probability(id))).collect();
         Some(Odds { log_probability: log_probability(id), likeliest })
@@ -137,10 +137,4 @@ impl Grammar {
         }
         Ok(id)
     }
-}
-
-/// The logarithm of the softmax's denominator.
-pub(super) fn log_total(logits: &[f32]) -> f64 {
-    let most = logits.iter().copied().fold(f32::MIN, f32::max);
-    f64::from(most) + logits.iter().map(|logit| f64::from((logit - most).exp())).sum::<f64>().ln()
 }

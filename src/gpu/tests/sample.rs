@@ -16,6 +16,12 @@ fn samples_match() {
 }
 
 #[test]
+fn samples_match_where_the_likeliest_lie_together() {
+    // The fourth block's best is then below thousands of tokens.
+    check(5003, 10, |logits| (0..).zip(logits).for_each(|(id, logit)| *logit = 0.1 * *logit - 1e-3 * id as f32));
+}
+
+#[test]
 fn ties_at_a_cutoff_all_stay() {
     check(5003, 5, |logits| logits.iter_mut().for_each(|logit| *logit = logit.round()));
 }
