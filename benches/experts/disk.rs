@@ -1,6 +1,6 @@
 use std::time::Instant;
 
-use moebius::experts::{self, Reader, Transfer, Urgency};
+use moebius::experts::{self, Medium, Reader, Transfer, Urgency};
 use moebius::gpu::{Gpu, Store};
 
 use super::{Model, Result};
@@ -13,10 +13,14 @@ pub struct Arguments {
     /// The first also has the system provide the memory.
     #[arg(long, default_value_t = 4)]
     rounds: usize,
+    /// Reads as for a GPU that shares the RAM, whatever this one does.
+    #[arg(long)]
+    uncached: bool,
 }
 
 pub fn run(gpu: &Gpu, model: &Model, arguments: &Arguments) -> Result<()> {
-    let (layers, medium) = (experts::layers(&model.graph), gpu.medium());
+    let (layers, medium) =
+        (experts::layers(&model.graph), if arguments.uncached { Medium::DISK } else { gpu.medium() });
     let all =
         layers.iter().enumerate().flat_map(|(index, layer)| (0..layer.experts).map(move |expert| (index, expert)));
     let mut all: Vec<_> = all.collect();

@@ -58,7 +58,7 @@ impl Site {
             Stage::GateUp if capacity == MAX_WINDOW => (false, 2, 2),
             Stage::GateUp => (true, 1, 2 * capacity.min(2)),
             // Narrow formats have more arithmetic to a byte, and need the input for more rows.
-            Stage::Down => (true, 1, capacity.min(2) * if is_narrow(4) { 2 } else { 1 }),
+            Stage::Down => (true, 1, (1 + usize::from(is_narrow(4))) * if matches!(capacity, 2 | 4) { 2 } else { 1 }),
         };
         let fused = fused && (self.normed || self.stage != Stage::Dense);
         let group = 1 << group.ilog2();
@@ -72,12 +72,14 @@ impl Site {
         let counts = self.team_counts(tile.lanes, tile.fused);
         let most_threads = match self.stage {
             Stage::Dense if (4097..HUGE).contains(&self.rows) && capacity == MAX_WINDOW => 512,
+            Stage::Dense if self.rows >= HUGE && capacity == 1 => 160,
             Stage::Dense if self.rows > 4096 => 128,
             Stage::Dense if self.streams == 1 && capacity < 4 => 160,
             Stage::Dense => 1024,
             Stage::GateUp if tile.fused => 384,
             Stage::GateUp => 128,
             Stage::Down if capacity == 1 => 800,
+            Stage::Down if capacity == MAX_WINDOW => 400,
             Stage::Down => 512,
         };
         let fits = |&teams: &usize| {
