@@ -85,10 +85,11 @@ fn list_likeliest(thread: u32, index: u32, top: f32, goal: u32) -> u32 {
 }
 
 // The key at which the tokens up to `cutoff` number `goal`, or, if that is 0, hold `share` of their mass.
-fn find_cutoff(thread: u32, index: u32, top: f32, mass: f32, cutoff: u32, goal: u32, share: f32) -> u32 {
+// Once that is known to lie above `enough`, any key between the two will do.
+fn find_cutoff(thread: u32, index: u32, top: f32, mass: f32, cutoff: u32, goal: u32, share: f32, enough: u32) -> u32 {
     let token = window.tokens[index];
     var search = begin_search(thread, goal);
-    for (var round = 0; round < 4; round++) {
+    for (var round = 0; round < 4 && search.low <= enough; round++) {
 #call each_token("min(cutoff, search.high)")
         tally(search, key_of(distance), select(u32(fma(exp(-distance), 2147483648.0 / mass, 0.5)), 1u, goal != 0));
 #endcall
@@ -121,16 +122,19 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index
     // The likeliest token passes every filter.
     let filtered = token.top_k != 0 || token.top_p < 1.0 || token.min_p > 0.0;
     if highest.y == 0.0 && filtered && logits[index * VOCABULARY + best.id] != top {
+        let winner = key_of(distance_to(top, logits[index * VOCABULARY + best.id], token));
         var cutoff = NEAR;
         if token.top_k - 1 < BLOCKS { cutoff = list_likeliest(thread, index, top, token.top_k); }
-        if token.top_k != 0 { cutoff = find_cutoff(thread, index, top, 1.0, cutoff, token.top_k, 0.0); }
-        if token.top_p < 1.0 { cutoff = find_cutoff(thread, index, top, all_sum(thread, vec4(mass)).x, cutoff, 0, token.top_p); }
+        if token.top_k != 0 { cutoff = find_cutoff(thread, index, top, 1.0, cutoff, token.top_k, 0.0, NEAR); }
+        if token.top_p < 1.0 { cutoff = find_cutoff(thread, index, top, all_sum(thread, vec4(mass)).x, cutoff, 0, token.top_p, winner); }
         if token.min_p > 0.0 { cutoff = min(cutoff, key_of(max(-log(token.min_p), 0.0))); }
-        best = Draw(LOWEST, 0);
+        if winner > cutoff {
+            best = Draw(LOWEST, 0);
 #call each_token("cutoff")
-        best = better(best, draw(id, distance, token));
+            best = better(best, draw(id, distance, token));
 #endcall
-        best = all_best(thread, best);
+            best = all_best(thread, best);
+        }
     }
     if thread == 0 {
         results.samples[index] = select(best.id, NOT_FINITE, highest.y != 0.0);
