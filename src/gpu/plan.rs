@@ -72,12 +72,13 @@ pub struct Plan {
 /// The launches at which a window may have to wait for experts.
 #[derive(Clone, Copy, Debug)]
 pub struct Stop {
-    /// Routes and admits at once, in place of all from the next launch up to `admit`.
+    /// Routes and admits at once, in place of all from the next launch up to `rejoin`. It may be a fused gate/up.
     pub joined: usize,
     /// Follows the route. From here up to `admit`, launches only guess the next layer's choice.
     pub guess: usize,
     /// Where a submission can begin, with a fresh slot map.
     pub admit: usize,
+    pub rejoin: usize,
     /// The first that needs all of the layer's experts.
     pub combine: usize,
 }

@@ -2,7 +2,7 @@
 //
 // A team of `tile.lanes` threads per stream takes `tile.rows` rows of each matrix. Each lane decodes a unit once
 // and applies it to every token. The order of a sum depends on `tile.lanes` alone, so no other part of the tile,
-// and no window size, changes a bit of it.
+// and no window size, changes a bit of it. In a paired tile, a team's threads are every second one.
 #from "quant/weights.wgsl" import row_place
 
 // Declares where a workgroup's sums go, as [team][token][row][matrix][stream][part]. Lanes are summed by shuffles
@@ -100,12 +100,12 @@ fn {{name}}(thread: u32, places: array<Place, {{count}}>, inputs: array<u32, {{t
     #if left.count % 2 == 0
       #set left.count = left.count // 2
       #for i in range(left.count)
-    sum{{i}} = trade(sum{{i}}, sum{{i + left.count}}, upper{{mask}}, {{mask}});
+    sum{{i}} = trade(sum{{i}}, sum{{i + left.count}}, upper{{mask}}, {{2 * mask if tile.paired else mask}});
       #endfor
     held += select(0u, {{left.count}}u, upper{{mask}});
     #else
       #for i in range(left.count)
-    sum{{i}} += subgroupShuffleXor(sum{{i}}, {{mask}}u);
+    sum{{i}} += subgroupShuffleXor(sum{{i}}, {{2 * mask if tile.paired else mask}}u);
       #endfor
     writes &= !upper{{mask}};
     #endif

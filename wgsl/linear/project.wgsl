@@ -78,6 +78,16 @@ fn {{J}}_end(thread: u32, first: u32, early: vec4<f32>) {
 }
 #endfor
 
+// A thread's index as if its team's threads were neighbours.
+fn unpaired(thread: u32) -> u32 {
+#if tile.paired
+    const TEAM = {{tile.lanes * x.streams}}u;
+    return thread / (2 * TEAM) * (2 * TEAM) + thread % 2 * TEAM + thread % (2 * TEAM) / 2;
+#else
+    return thread;
+#endif
+}
+
 #macro own_job(among)
   #for job in among
     {{"" if loop.first else "else "}}{{"" if loop.last else "if group < " ~ job.groups.end}} {
@@ -97,10 +107,10 @@ fn {{leader.name}}(thread: u32, group: u32) {
     var places: array<Place, {{tile.rows * leader.matrices | length}}>;
   #call(job) own_job(led)
         inputs = {{job.name}}_inputs(first, thread);
-        places = {{job.name}}_strands(first + thread / {{tile.lanes * x.streams}} * {{tile.rows}}, {{job.rows - 1}});
+        places = {{job.name}}_strands(first + unpaired(thread) / {{tile.lanes * x.streams}} * {{tile.rows}}, {{job.rows - 1}});
   #endcall
     if thread < {{threads}} {
-        {{leader.name}}_dot(thread, places, array({% for t in range(tile.group) %}first_token + {{t}}, {% endfor %}));
+        {{leader.name}}_dot(unpaired(thread), places, array({% for t in range(tile.group) %}first_token + {{t}}, {% endfor %}));
     }
     workgroupBarrier();
   #call(job) own_job(led)

@@ -18,6 +18,10 @@ const WIDTH = {{hidden.width}}u;
   #set span = 128
   #include "moe/choose.wgsl"
 #endif
+#if admits is defined
+  #include "lib/window.wgsl"
+  #include "streaming/slots.wgsl"
+#endif
 var<storage, {{"read_write" if tile.fused else "read"}}> groups: array<Group>; // [tokens][TOP_K]
 var<storage, read> gate_bias: array<f32>; // [experts][WIDTH]
 var<storage, read> up_bias: array<f32>; // [experts][WIDTH]
@@ -51,11 +55,20 @@ fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) t
     if id.x == {{across - 1}} {
         if leader % TOP_K != 0 { return; }
         let lone = lone_group(thread, token, 1);
-        if thread < TOP_K { groups[leader + thread] = lone; }
+        if thread < TOP_K {
+            groups[leader + thread] = lone;
+            {{"admit(leader + thread, lone, false);" if admits is defined else ""}}
+        }
         return;
     }
     let expert = chosen[leader % TOP_K];
-    let group = Group(expert, slot_of(expert), 0.0, 1, vec2(leader));
+  #if admits is defined
+    let slot = row.slots[expert];
+    if slot == ABSENT { return; }
+  #else
+    let slot = expert;
+  #endif
+    let group = Group(expert, slot, 0.0, 1, vec2(leader));
 #else
     let group = groups[leader];
     begin_input(thread);

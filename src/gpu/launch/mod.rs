@@ -23,7 +23,7 @@ pub use route::{GROUP_WORDS, Residency, Routing};
 
 use super::inputs::{HEADER, Inputs, is_late};
 use super::plan::{Bindings, Extent, Launch, Per, Phase, Plan, Resource, State, Stop, Sweep, Target, Work};
-use super::tiles::{Site, Stage, Tile, Tiles};
+use super::tiles::{Site, Tile, Tiles};
 use crate::executor::MAX_WINDOW;
 use crate::graph::{Graph, Op, Value};
 use crate::{Error, Result};
@@ -167,9 +167,7 @@ impl<'a> Planner<'a> {
     }
 
     fn tile(&self, site: &Site) -> Tile {
-        let tile = self.tiles.get(self.target.class, site, self.capacity);
-        // Streaming comes between the route and the products.
-        Tile { fused: tile.fused && (self.target.streams.is_none() || site.stage != Stage::GateUp), ..tile }
+        self.tiles.get(self.target.class, site, self.capacity)
     }
 
     /// Every kernel may use `subgroup`, and the buffers `window`, `pages` and `results`. In a chunk, `chunk` is defined.

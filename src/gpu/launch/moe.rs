@@ -30,18 +30,31 @@ impl Planner<'_> {
         let [gate_up, down] = sites.map(|site| (self.tile(&site), site));
         // Both products walk the same groups.
         let group_size = if down.0.fused { gate_up.0.group } else { gate_up.0.group.min(down.0.group) };
-        let activated = self.gate_up(op, gate_up, group_size)?;
+        let ((tile, site), top_k) = (gate_up, op.top_k);
+        self.measured(op.x, None)?;
+        let routing = Routing { scores: self.read(op.scores)?, experts: op.scores.width, top_k, residency: None };
+        // A layer that streams must be able to stop after its route, so it has both forms.
+        let is_apart = !tile.fused || self.target.streams.is_some();
+        let activated = Activated {
+            groups: if is_apart { self.route(&routing, group_size, Some(site.clone())) } else { self.groups(top_k) },
+            group_size,
+            hidden: self.scratch(top_k * op.down.matrix.columns()),
+            shared_out: op.shared.as_ref().map(|shared| self.scratch(shared.down.rows)),
+        };
+        if tile.fused {
+            self.gate_up(op, (tile, site.clone()), &routing, &activated)?;
+        }
+        if is_apart {
+            self.gate_up(op, (Tile { fused: false, ..tile }, site), &routing, &activated)?;
+        }
         self.down(op, down, activated)
     }
 
-    fn gate_up(&mut self, op: &Moe, (tile, site): (Tile, Site), group_size: usize) -> Result<Activated> {
+    fn gate_up(&mut self, op: &Moe, (tile, site): (Tile, Site), routing: &Routing, out: &Activated) -> Result<()> {
+        let &Activated { ref groups, group_size, ref hidden, ref shared_out } = out;
         let (top_k, width) = (op.top_k, op.down.matrix.columns());
-        let (input, mut bindings) = self.measured(op.x, None)?.as_input(op.x.width);
-        let routing = Routing { scores: self.read(op.scores)?, experts: op.scores.width, top_k, residency: None };
-        let groups = if tile.fused { self.groups(top_k) } else { self.route(&routing, group_size, Some(site.clone())) };
-        let hidden = self.scratch(top_k * width);
+        let (input, mut bindings) = self.operand(op.x)?.as_input(op.x.width);
         let shared_hidden = op.shared.as_ref().map(|shared| self.operand(shared.hidden)).transpose()?;
-        let shared_out = op.shared.as_ref().map(|shared| self.scratch(shared.down.rows));
 
         let mut tensors = Tensors::default();
         let across = width.div_ceil(tile.teams * tile.rows) + usize::from(tile.fused);
@@ -81,7 +94,7 @@ impl Planner<'_> {
             bytes: shared_bytes + routed_bytes(extent),
         };
         self.launch("gate/up", "moe/gate_up.wgsl", parameters, bindings, work).site = Some(site);
-        Ok(Activated { groups, group_size, hidden, shared_out })
+        Ok(())
     }
 
     /// What `wgsl/moe/shared.wgsl` needs, in workgroups of `threads`, and the rows it takes of a grid `across` wide.
@@ -95,7 +108,7 @@ impl Planner<'_> {
     ) -> (Json, usize) {
         let (units, width) = (shared.hidden.width / UNIT, shared.down.rows);
         let lanes = lanes_for(units.div_ceil(units.div_ceil(64))).next_multiple_of(4);
-        let tile = Tile { lanes, rows: 2, teams: threads / lanes, group, fused: false, staged: false };
+        let tile = Tile { lanes, rows: 2, teams: threads / lanes, group, ..Tile::PLAIN };
         let grid_rows = (width.div_ceil(tile.teams * tile.rows) * self.capacity / group).div_ceil(across);
         let described = json!({
             "down": tensors.view(&shared.down),

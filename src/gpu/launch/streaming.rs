@@ -2,7 +2,7 @@
 
 use serde_json::json;
 
-use super::{GROUP_WORDS, Planner, bindings, one_workgroup};
+use super::{GROUP_WORDS, Planner, bindings, merge, one_workgroup};
 use crate::experts::Layer;
 use crate::gpu::plan::{ExpertResource, Fixed, Launch, Resource, Stop, Sweep, Work};
 use crate::graph::{Finish, Moe, Op, Project, Projection, Value};
@@ -27,12 +27,11 @@ impl Planner<'_> {
 
     fn admit(&mut self, op: &Moe, layer: usize, mut rest: Vec<Launch>) -> Result<()> {
         let groups = self.scratch(op.top_k * GROUP_WORDS);
-        for launch in &mut rest {
-            redirect(launch, &Layer::of(op), layer);
-            for (_, resource) in &mut launch.bindings {
-                if let Resource::Experts(ExpertResource::Routes(_)) = resource {
-                    *resource = groups.clone();
-                }
+        rest.iter_mut().for_each(|launch| _ = redirect(launch, &Layer::of(op), layer));
+        let fused = (rest[0].parameters["tile"]["fused"] == true).then(|| rest.remove(0));
+        for (_, resource) in rest.iter_mut().flat_map(|launch| &mut launch.bindings) {
+            if let Resource::Experts(ExpertResource::Routes(_)) = resource {
+                *resource = groups.clone();
             }
         }
         // The products may run twice, so none may take the scratch of another's input.
@@ -51,7 +50,14 @@ impl Planner<'_> {
         let route = &self.launches[joined];
         let (mut parameters, both) = (route.parameters.clone(), [&route.bindings[..], &bindings].concat());
         parameters["admits"] = true.into();
-        self.launch("route", route.kernel, parameters, both, one_workgroup);
+        let replaced = 1 + usize::from(fused.is_some());
+        if let Some(mut fused) = fused {
+            merge(&mut fused.parameters, parameters);
+            fused.bindings.extend(both);
+            self.launches.push(fused);
+        } else {
+            self.launch("route", route.kernel, parameters, both, one_workgroup);
+        }
         self.launches.swap(joined, joined + 1);
         let guess = self.launches.len();
         if self.target.streams.is_some_and(|streams| streams.prefetch) {
@@ -62,7 +68,7 @@ impl Planner<'_> {
         self.launches.append(&mut rest);
         let combine = self.launches.len() - 1;
         self.launches[combine].bindings.extend(kept);
-        self.stops.push(Stop { joined, guess, admit, combine });
+        self.stops.push(Stop { joined, guess, admit, rejoin: admit + replaced, combine });
         Ok(())
     }
 

@@ -44,9 +44,10 @@ impl Tensors {
         bytes <= STAGED_BYTES
     }
 
-    /// Describes a tile, whose codebooks are staged only if all of these fit.
+    /// Describes a tile. Its codebooks are staged only if all of these fit, and it is paired only if two runs fit a subgroup.
     pub fn tile(&self, target: Target, tile: Tile) -> Json {
-        let mut described = json!(Tile { staged: tile.staged && self.can_stage(), ..tile });
+        let paired = tile.paired && tile.run(target.subgroup) < target.subgroup;
+        let mut described = json!(Tile { staged: tile.staged && self.can_stage(), paired, ..tile });
         described["run"] = tile.run(target.subgroup).into();
         described
     }

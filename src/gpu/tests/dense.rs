@@ -32,7 +32,7 @@ fn every_tile_with_the_same_lanes_gives_the_same_bits() {
                 retile(&mut executor, |_, tile, _| {
                     let size =
                         (tile.rows.min(4) * tile.teams + usize::from(tile.staged) + usize::from(tile.fused)) as isize;
-                    (tile.lanes != lanes, if small { size } else { -size })
+                    (tile.lanes != lanes, tile.paired == small, if small { size } else { -size })
                 });
                 results.push(script.check_executor(
                     &format!("{lanes} lanes"),

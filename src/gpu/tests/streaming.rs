@@ -12,6 +12,7 @@ use crate::executor::Snapshots;
 use crate::experts::{Disturbance, Footprint, Streaming};
 use crate::gguf::Gguf;
 use crate::gpu::memory::PADDING;
+use crate::gpu::tiles::Class;
 use crate::models::{self, fixtures::Fixture};
 
 const EXPERTS: usize = 40;
@@ -137,12 +138,15 @@ fn stack() -> Arc<Graph> {
 #[test]
 fn a_rare_miss_far_into_a_long_submission_gives_the_resident_bits() {
     let graph = stack();
-    for gpu in GPUS.iter() {
+    // Wide tiles route inside gate/up.
+    for (gpu, class) in GPUS.iter().flat_map(|gpu| [(gpu, Class::Apple), (gpu, Class::Wide)]) {
+        let mut gpu = gpu.clone();
+        gpu.target.class = class;
         let load = |streaming| {
-            GpuExecutor::new(gpu, graph.clone(), &Settings { streaming, ..Default::default() }, &mut |_| {}).unwrap()
+            GpuExecutor::new(&gpu, graph.clone(), &Settings { streaming, ..Default::default() }, &mut |_| {}).unwrap()
         };
         let mut resident = load(None);
-        for (seed, size) in (1..).zip([1, 8, 1, 8, 1, 8]) {
+        for (seed, size) in (1..).zip([1, 8, 1, 3, 1, 8]) {
             let script = Script::random(&graph, 24, seed);
             let mut executor = load(Some(Streaming::new(Footprint::of(&graph).experts - 30_000 * seed)));
             assert_same_bits("rare misses", &script.run(&mut executor, &[size]), &script.run(&mut resident, &[size]));

@@ -100,7 +100,8 @@ fn every_model_translates() {
 fn streaming_translates() {
     let target = Target { streams: Some(Streams { bonus: Some(0.85), prefetch: true }), ..APPLE };
     let graph = super::models::graph("qwen4exp");
-    translate_all([1, 8, 64].map(|capacity| (graph.clone(), target, Tiles::default(), capacity)).into_iter());
+    let plans = [(target, 1), (target, 8), (target, 64), (Target { class: Class::Wide, ..target }, 1)];
+    translate_all(plans.map(|(target, capacity)| (graph.clone(), target, Tiles::default(), capacity)).into_iter());
 }
 
 #[test]

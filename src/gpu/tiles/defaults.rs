@@ -31,8 +31,12 @@ impl Site {
             Class::Wide => self.wide_tile(lanes, capacity),
         };
         let fits = |tile: &Tile| tile.rows * self.matrices <= strands && self.has_room_for(tile);
-        let tile = [4, 2].map(|rows| Tile { rows, ..tile }).into_iter().find(fits).unwrap_or(tile);
-        if class == Class::Wide { Tile { teams: self.wide_teams(tile, capacity), ..tile } } else { tile }
+        let tile = [5, 4, 2].map(|rows| Tile { rows, ..tile }).into_iter().find(fits).unwrap_or(tile);
+        if class == Class::Apple {
+            return tile;
+        }
+        let tile = Tile { teams: self.wide_teams(tile, capacity), ..tile };
+        Tile { paired: self.rows <= 4096 && capacity == MAX_WINDOW && self.can_pair(&tile), ..tile }
     }
 
     fn apple_tile(&self, lanes: usize, capacity: usize) -> Tile {
@@ -42,7 +46,7 @@ impl Site {
             // Routing in every workgroup pays only where cores would otherwise idle.
             _ => (false, capacity.min(MAX_WINDOW / 2)),
         };
-        Tile { lanes, rows: 1, teams: self.team_counts(lanes, fused)[0], group, fused, staged: false }
+        Tile { lanes, teams: self.team_counts(lanes, fused)[0], group, fused, ..Tile::PLAIN }
     }
 
     /// With one row, and the most rows times matrices to take.
@@ -53,6 +57,8 @@ impl Site {
                 (capacity <= 2, capacity, capacity.clamp(1 + usize::from(is_narrow(8)), 4))
             }
             Stage::Dense if self.rows > 4096 => (capacity <= 2, capacity, capacity.min(2)),
+            // The input of several streams outweighs a multiprocessor's share of the weights.
+            Stage::Dense if self.streams > 1 && capacity == MAX_WINDOW => (true, 2, 5),
             // A small product spends its time fetching its code, which grows with the sums of a thread.
             Stage::Dense => (true, capacity.min((8 / self.matrices.max(2)).max(1)), if capacity < 4 { 1 } else { 2 }),
             Stage::GateUp if capacity == MAX_WINDOW => (false, 2, 2),
@@ -63,8 +69,8 @@ impl Site {
         let fused = fused && (self.normed || self.stage != Stage::Dense);
         let group = 1 << group.ilog2();
         let small = self.formats.iter().all(|format| format.codebook().len() <= 2048);
-        let staged = self.stage == Stage::Dense && self.has_codebook() && small;
-        (Tile { lanes, rows: 1, teams: self.team_counts(lanes, fused)[0], group, fused, staged }, strands)
+        let staged = (self.stage != Stage::GateUp || !fused) && self.has_codebook() && small;
+        (Tile { lanes, teams: self.team_counts(lanes, fused)[0], group, fused, staged, ..Tile::PLAIN }, strands)
     }
 
     /// The largest workgroups among those that leave the busiest multiprocessor about the least to do.

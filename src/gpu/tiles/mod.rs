@@ -65,6 +65,8 @@ pub struct Tile {
     pub fused: bool,
     /// Codebooks are copied to workgroup memory.
     pub staged: bool,
+    /// Two teams of a dense product take turns thread by thread, so that a subgroup loads half as much input.
+    pub paired: bool,
 }
 
 /// Tiles that replace the defaults, by site and window capacity.
@@ -153,8 +155,8 @@ impl Site {
         for lanes in self.lane_counts() {
             for &(fused, group) in &modes {
                 for teams in self.team_counts(lanes, fused) {
-                    for rows in [1, 2, 4, 8] {
-                        let tile = Tile { lanes, rows, teams, group, fused, staged: false };
+                    for rows in [1, 2, 4, 5, 8] {
+                        let tile = Tile { lanes, rows, teams, group, fused, ..Tile::PLAIN };
                         if (rows == 1 && teams == self.team_counts(lanes, fused)[0]) || self.has_room_for(&tile) {
                             tiles.push(tile);
                             tiles.extend(self.has_codebook().then_some(Tile { staged: true, ..tile }));
@@ -163,13 +165,20 @@ impl Site {
                 }
             }
         }
+        let pairs = tiles.iter().filter(|tile| self.can_pair(tile)).map(|&tile| Tile { paired: true, ..tile });
+        tiles.extend(Vec::from_iter(pairs));
         tiles
+    }
+
+    /// Pairing pays only where the input is many tokens.
+    fn can_pair(&self, tile: &Tile) -> bool {
+        self.stage == Stage::Dense && tile.group > 1 && tile.teams.is_multiple_of(2) && !tile.lanes.is_multiple_of(32)
     }
 
     /// Whether two tiles differ only in their workgroups' size, or in one other way at about the same size.
     pub fn are_neighbours(&self, a: &Tile, b: &Tile) -> bool {
-        let changes =
-            [a.lanes != b.lanes, a.rows != b.rows, (a.group, a.fused) != (b.group, b.fused), a.staged != b.staged];
+        let modes = (a.group, a.fused) != (b.group, b.fused);
+        let changes = [a.lanes != b.lanes, a.rows != b.rows, modes, a.staged != b.staged, a.paired != b.paired];
         let [a, b] = [a, b].map(|tile| self.threads(tile));
         match changes.into_iter().filter(|&changed| changed).count() {
             0 => true,
@@ -198,6 +207,9 @@ pub fn lanes_for(units: usize) -> usize {
 }
 
 impl Tile {
+    pub(super) const PLAIN: Self =
+        Self { lanes: 32, rows: 1, teams: 1, group: 1, fused: false, staged: false, paired: false };
+
     /// Lanes that shuffles can sum.
     pub(super) fn run(&self, subgroup: usize) -> usize {
         subgroup.min(1 << self.lanes.trailing_zeros())
@@ -228,7 +240,7 @@ impl fmt::Display for Tile {
         if self.group > 1 {
             write!(f, " by {}", self.group)?;
         }
-        f.write_str(if self.fused { " fused" } else { "" })?;
-        f.write_str(if self.staged { " staged" } else { "" })
+        let flags = [(self.fused, " fused"), (self.staged, " staged"), (self.paired, " paired")];
+        flags.into_iter().filter(|&(is_set, _)| is_set).try_for_each(|(_, name)| f.write_str(name))
     }
 }
