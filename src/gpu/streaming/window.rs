@@ -14,7 +14,7 @@ use crate::gpu::memory::{ExpertBuffers, Readback};
 use crate::gpu::submitter::Submitter;
 
 /// The most layers in a segment.
-const MOST_LAYERS: usize = 16;
+const MOST_LAYERS: usize = 8;
 /// The layers that the share of troubled ones is a mean of.
 const TROUBLE_SPAN: f32 = 256.0;
 /// Ranks that the bonus leaves alone, as in `wgsl/moe/choose.wgsl`.
@@ -137,7 +137,7 @@ impl Driver<'_, '_> {
             return Ok(index);
         }
         // The first ones are short, since the GPU has nothing else to do while they are encoded.
-        let (last, length) = (self.streamer.layers.len() - 1, self.length.min(layer + 2));
+        let (last, length) = (self.streamer.layers.len() - 1, self.length.min(2 * layer + 2));
         let segment = self.encode(layer..if layer == last { last + 1 } else { last.min(layer + length) })?;
         self.encoded.push(segment);
         Ok(self.encoded.len() - 1)
