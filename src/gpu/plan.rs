@@ -78,6 +78,7 @@ pub struct Stop {
     pub guess: usize,
     /// Where a submission can begin, with a fresh slot map.
     pub admit: usize,
+    /// The launch that follows `joined`.
     pub rejoin: usize,
     /// The first that needs all of the layer's experts.
     pub combine: usize,

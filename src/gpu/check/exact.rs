@@ -28,7 +28,7 @@ pub fn samples(gpu: &Gpu, settings: &Settings, vocabulary: usize, rounds: u64, c
         let mut script = Script::random(&graph, SAMPLINGS.len(), round);
         script.rows().for_each(|row| change(&mut row[..vocabulary]));
         for (token, (temperature, top_k, top_p, min_p)) in script.tokens.iter_mut().zip(SAMPLINGS) {
-            // With fewer than a vocabulary has blocks, the GPU goes another way.
+            // Up to the number of blocks of logits, top-k works from a short list.
             let top_k = if round % 2 == 1 { top_k.min(4) } else { top_k };
             token.sampling = Sampling { temperature, top_k, top_p, min_p, seed: round << 30 };
         }

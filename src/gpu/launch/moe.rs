@@ -31,6 +31,7 @@ impl Planner<'_> {
         // Both products walk the same groups.
         let group_size = if down.0.fused { gate_up.0.group } else { gate_up.0.group.min(down.0.group) };
         let ((tile, site), top_k) = (gate_up, op.top_k);
+        // Gate/up never measures a norm itself.
         self.measured(op.x, None)?;
         let routing = Routing { scores: self.read(op.scores)?, experts: op.scores.width, top_k, residency: None };
         // A layer that streams must be able to stop after its route, so it has both forms.

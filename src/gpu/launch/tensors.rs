@@ -44,7 +44,7 @@ impl Tensors {
         bytes <= STAGED_BYTES
     }
 
-    /// Describes a tile. Its codebooks are staged only if all of these fit, and it is paired only if two runs fit a subgroup.
+    /// Describes a tile. It is staged only if all of these codebooks fit, and paired only if two runs fit a subgroup.
     pub fn tile(&self, target: Target, tile: Tile) -> Json {
         let paired = tile.paired && tile.run(target.subgroup) < target.subgroup;
         let mut described = json!(Tile { staged: tile.staged && self.can_stage(), paired, ..tile });

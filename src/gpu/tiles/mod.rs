@@ -166,7 +166,7 @@ impl Site {
             }
         }
         let pairs = tiles.iter().filter(|tile| self.can_pair(tile)).map(|&tile| Tile { paired: true, ..tile });
-        tiles.extend(Vec::from_iter(pairs));
+        tiles.extend(pairs.collect::<Vec<_>>());
         tiles
     }
 
