@@ -107,8 +107,7 @@ impl Bench {
             let size = Sequence::new(model)?.window_size(tokens, Want::Samples)?;
             Ok::<_, Error>(tokens.min(WARM_UP * size + tokens % size))
         };
-        (0..2).try_for_each(|_| self.time_prompt(short(&self.model)?).map(drop))?;
-        warm_up(&self.model.device().clone(), || self.time_prompt(short(&self.model)?))?;
+        self.warm_up(3, |bench| bench.time_prompt(short(&bench.model)?))?;
         let measured = self.measure(method.repetitions, &[Vec::new()], tokens, 1)?;
         Ok(Measurement { profile: self.profile_prompt(method, tokens)?, ..measured })
     }
@@ -124,7 +123,7 @@ impl Bench {
         }
         self.model.check_fits(depth.saturating_add(tokens))?;
         let contexts = (0..sequences).map(|_| self.read(depth)).collect::<Result<Vec<_>>>()?;
-        warm_up(&self.model.device().clone(), || self.time(&contexts, 1, (WARM_UP * sequences).min(tokens)))?;
+        self.warm_up(1, |bench| bench.time(&contexts, 1, (WARM_UP * sequences).min(tokens)))?;
         for _ in 0..self.model.expert_counts().map_or(0, |_| CACHE_WARM_UP) {
             if self.measure(1, &contexts, 1, tokens)?.experts.is_none_or(|counts| counts.misses == 0) {
                 break;
@@ -141,8 +140,15 @@ impl Bench {
     pub fn next_turn(&mut self, tokens: usize, depth: usize, method: Method) -> Result<Measurement> {
         self.model.check_fits(depth.saturating_add(tokens))?;
         let context = [self.read(depth)?];
-        warm_up(&self.model.device().clone(), || self.time(&context, tokens, 1))?;
+        self.warm_up(1, |bench| bench.time(&context, tokens, 1))?;
         self.measure(method.repetitions, &context, tokens, 1)
+    }
+
+    /// Runs untimed, at least `least` times. How often depends on the clock, so it draws ids of its own.
+    fn warm_up(&mut self, least: usize, run: impl Fn(&mut Self) -> Result<Duration>) -> Result<()> {
+        let mut twin = Self { model: self.model.clone(), options: self.options.clone(), random: self.random.fork() };
+        (1..least).try_for_each(|_| run(&mut twin).map(drop))?;
+        warm_up(self.model.device(), || run(&mut twin))
     }
 
     fn measure(&mut self, runs: usize, contexts: &[Vec<u32>], added: usize, tokens: usize) -> Result<Measurement> {

@@ -191,9 +191,10 @@ impl GpuExecutor {
         }
         self.serial = self.serial.wrapping_add(1);
         let (pause, end) = (program.plan.pause, program.plan.launches.len());
+        let was_idle = self.running.is_empty();
         let cuts = if run.is_chunk() {
             self.pace.cuts(&self.graph, &program.plan, run.extent).into_iter().chain(pause).collect()
-        } else if self.running.is_empty() {
+        } else if was_idle {
             cuts_from_idle(&program.plan)
         } else {
             cuts_around_pause(&program.plan)
@@ -204,9 +205,8 @@ impl GpuExecutor {
         let mut streamer = self.streamer.take();
         let stalled = |streamer: &Option<Streamer>| streamer.as_ref().map_or(Duration::ZERO, |it| it.counts().stalled);
         let stalled_before = stalled(&streamer);
-        let is_urgent = run.is_chunk() || self.running.is_empty();
         let mut submitter =
-            Submitter { executor: self, window, run, profiler, cuts, is_urgent, readback, pause, submitted: None };
+            Submitter { executor: self, window, run, profiler, cuts, was_idle, readback, pause, submitted: None };
         let queued = match &mut streamer {
             Some(streamer) => streamer.run(&mut submitter),
             None => submitter.queue(0..end),

@@ -6,6 +6,7 @@
 mod bandwidth;
 mod cap;
 mod check;
+mod commands;
 mod device;
 mod executor;
 mod inputs;

@@ -1,9 +1,11 @@
 //! Turns one window's launches into submissions.
 
+use std::collections::VecDeque;
 use std::ops::Range;
 use std::time::Instant;
 
 use super::GpuExecutor;
+use super::commands::Commands;
 use super::inputs::Results;
 use super::memory::Readback;
 use super::plan::{Phase, Plan};
@@ -14,6 +16,8 @@ use crate::executor::{TAPPED_TOKENS, Window};
 
 /// Where the graph's output starts in a readback buffer, after the results.
 pub const VALUES_AT: usize = size_of::<Results>().next_multiple_of(16);
+/// Submissions that are recorded before their turn, and finished by other threads.
+pub const AHEAD: usize = 2;
 
 /// The run's program must have been prepared.
 pub struct Submitter<'a> {
@@ -25,8 +29,8 @@ pub struct Submitter<'a> {
     pub cuts: Vec<usize>,
     /// For the window's output.
     pub readback: Readback,
-    /// Whether the GPU has nothing else to do, or soon will, so that each submission is made as soon as it is encoded.
-    pub is_urgent: bool,
+    /// Whether no other window was queued when this one began.
+    pub was_idle: bool,
     /// The first launch that needs the late feeds, until they are written.
     pub pause: Option<usize>,
     pub submitted: Option<Submitted>,
@@ -80,29 +84,36 @@ impl Submitter<'_> {
     }
 
     /// Submits commands whose launches all come before `end`.
-    pub fn submit(&mut self, commands: wgpu::CommandBuffer, end: usize) -> Result<wgpu::SubmissionIndex> {
+    pub fn submit(&mut self, commands: Commands, end: usize) -> Result<wgpu::SubmissionIndex> {
         if self.pause.take_if(|pause| *pause < end).is_some() {
             self.executor.write_late_feeds(self.window)?;
         }
-        let now = Instant::now();
+        let (commands, now) = (commands.finish()?, Instant::now());
         let submission = self.executor.gpu.submit(commands)?;
         let (previous, since) = self.submitted.take().map_or((None, now), |made| (Some(made.latest), made.since));
         self.submitted = Some(Submitted { latest: submission.clone(), previous, since });
         Ok(submission)
     }
 
-    /// Encodes and submits launches. Unless urgent, all are encoded first, so that none is left for after a pause.
+    /// Encodes and submits launches.
     pub fn queue(&mut self, launches: Range<usize>) -> Result<()> {
-        let (mut start, mut encoded) = (launches.start, Vec::new());
+        // Behind a window that still runs, all are recorded first, so that none is left for after a pause.
+        let is_urgent = self.was_idle || self.run.is_chunk();
+        let (mut start, mut recorded) = (launches.start, VecDeque::new());
         while start < launches.end {
             let end = self.cuts.iter().copied().filter(|&cut| cut > start).fold(launches.end, usize::min);
-            encoded.push((self.encode(std::slice::from_ref(&(start..end))).finish(), end));
-            if self.is_urgent || end == launches.end {
-                encoded.drain(..).try_for_each(|(commands, end)| self.submit(commands, end).map(drop))?;
+            let commands = Commands::from(self.encode(std::slice::from_ref(&(start..end))));
+            let is_first = start == launches.start;
+            if !is_first {
+                commands.finish_ahead();
+            }
+            recorded.push_back((commands, end));
+            if is_urgent && (is_first || recorded.len() == AHEAD) {
+                recorded.pop_front().map(|(commands, end)| self.submit(commands, end)).transpose()?;
             }
             start = end;
         }
-        Ok(())
+        recorded.into_iter().try_for_each(|(commands, end)| self.submit(commands, end).map(drop))
     }
 }
 

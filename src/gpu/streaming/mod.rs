@@ -115,7 +115,10 @@ impl Streamer {
 
     /// Submits a whole window or chunk, which takes until its last layer has its experts.
     pub fn run(&mut self, submitter: &mut Submitter) -> Result<()> {
-        self.check_files()?;
+        // Otherwise the window before has just checked.
+        if submitter.was_idle {
+            self.check_files()?;
+        }
         let ran = if submitter.run.is_chunk() { self.run_chunk(submitter) } else { self.run_window(submitter) };
         if ran.is_err() {
             // Leaves nothing under way, so that the next window starts afresh.

@@ -298,7 +298,7 @@ impl Sweeper<'_, '_> {
             }
         }
         encoder.on_submitted_work_done(move || is_free.store(true, Release));
-        self.submitter.submit(encoder.finish(), product + 1)?;
+        self.submitter.submit(encoder.into(), product + 1)?;
         self.loading.pop_front();
         Ok(())
     }

@@ -10,11 +10,14 @@ use std::time::Instant;
 use super::{Streamer, arena};
 use crate::Result;
 use crate::experts::{ABSENT, Urgency};
+use crate::gpu::commands::Commands;
 use crate::gpu::memory::{ExpertBuffers, Readback};
-use crate::gpu::submitter::Submitter;
+use crate::gpu::submitter::{AHEAD, Submitter};
 
 /// The most layers in a segment.
 const MOST_LAYERS: usize = 8;
+/// The most in the first.
+const FIRST_LAYERS: usize = 2;
 /// The layers that the share of troubled ones is a mean of.
 const TROUBLE_SPAN: f32 = 256.0;
 /// Ranks that the bonus leaves alone, as in `wgsl/moe/choose.wgsl`.
@@ -25,7 +28,7 @@ struct Segment {
     layers: Range<usize>,
     /// The launch after its last.
     end: usize,
-    commands: wgpu::CommandBuffer,
+    commands: Commands,
     /// The records of the layers that it routes. The window's last segment routes none.
     report: Option<(Range<usize>, Readback)>,
 }
@@ -83,6 +86,7 @@ impl Driver<'_, '_> {
         let count = self.streamer.layers.len();
         let opening = self.encode(0..0)?;
         self.submit(opening)?;
+        self.look_ahead()?;
         while self.next < count || self.unseen < count {
             if self.next == count {
                 self.land()?;
@@ -90,22 +94,22 @@ impl Driver<'_, '_> {
             }
             let index = self.prepare(self.next)?;
             if self.next < self.unseen {
-                self.await_reads(index)?;
+                self.await_reads()?;
             } else if !self.await_turn() {
                 self.land()?;
                 continue;
             }
             let segment = self.encoded.remove(index);
             self.submit(segment)?;
+            self.look_ahead()?;
         }
         Ok(())
     }
 
-    /// Waits for the reads of the layer `next`, whose choice is known and whose segment is `encoded[index]`.
-    fn await_reads(&mut self, index: usize) -> Result<()> {
-        let following = self.encoded[index].layers.end;
-        if following < self.streamer.layers.len() && self.streamer.is_waiting(self.next) {
-            self.prepare(following)?;
+    /// Waits for the reads of the layer `next`, whose choice is known.
+    fn await_reads(&mut self) -> Result<()> {
+        if self.streamer.is_waiting(self.next) {
+            self.look_ahead()?;
         }
         self.streamer.reader.wait_until(|| !self.streamer.is_waiting(self.next));
         self.streamer.counts.stalled += self.stalled.take().map(|since| since.elapsed()).unwrap_or_default();
@@ -131,14 +135,28 @@ impl Driver<'_, '_> {
         !has_landed
     }
 
+    /// Has the segments from `next` on encoded, while this thread goes on.
+    fn look_ahead(&mut self) -> Result<()> {
+        let mut layer = self.next;
+        for _ in 0..AHEAD {
+            if layer < self.streamer.layers.len() {
+                let index = self.prepare(layer)?;
+                layer = self.encoded[index].layers.end;
+            }
+        }
+        Ok(())
+    }
+
     /// The index in `encoded` of the segment that starts at `layer`.
     fn prepare(&mut self, layer: usize) -> Result<usize> {
         if let Some(index) = self.encoded.iter().position(|segment| segment.layers.start == layer) {
             return Ok(index);
         }
-        // The first ones are short, since the GPU has nothing else to do while they are encoded.
-        let (last, length) = (self.streamer.layers.len() - 1, self.length.min(2 * layer + 2));
-        let segment = self.encode(layer..if layer == last { last + 1 } else { last.min(layer + length) })?;
+        // The first ones are short, since the GPU soon needs them. A miss moves no end, so later ones stay of use.
+        let last = self.streamer.layers.len() - 1;
+        let end = (layer + 1).next_multiple_of(self.length).min(if layer < FIRST_LAYERS { FIRST_LAYERS } else { last });
+        let segment = self.encode(layer..if layer == last { last + 1 } else { last.min(end) })?;
+        segment.commands.finish_ahead();
         self.encoded.push(segment);
         Ok(self.encoded.len() - 1)
     }
@@ -169,7 +187,7 @@ impl Driver<'_, '_> {
             readback.map_after(&encoder);
             report = Some((routes, readback));
         }
-        Ok(Segment { layers, end, commands: encoder.finish(), report })
+        Ok(Segment { layers, end, commands: encoder.into(), report })
     }
 
     fn submit(&mut self, Segment { layers, end, commands, report }: Segment) -> Result<()> {
