@@ -5,9 +5,10 @@ use fearless_simd::{Level, dispatch, f32x16};
 use half::f16;
 
 use super::math::exp;
-use super::tile::{ROWS, in_tiles};
+use super::tile::in_tiles;
 use crate::graph::Attention;
 use crate::quant::Format;
+use crate::quant::dot::ROWS;
 
 /// Positions whose scores fill a vector.
 const BLOCK: usize = 16;

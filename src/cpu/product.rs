@@ -7,8 +7,9 @@ use fearless_simd::{Level, dispatch};
 use rayon::prelude::*;
 
 use super::math::dot;
-use super::tile::{self, ROWS};
+use super::tile;
 use crate::graph::{Matrix, Vector};
+use crate::quant::dot::ROWS;
 
 /// Enough multiply-adds to be worth handing to another thread.
 const TASK_WORK: usize = 1 << 17;
@@ -72,6 +73,7 @@ fn in_f64(matrix: &Matrix, rows: Range<usize>, inputs: &[&[f64]]) -> Vec<Vec<f64
 
 fn in_f32(matrix: &Matrix, rows: Range<usize>, inputs: &[&[f64]]) -> Vec<Vec<f64>> {
     let (columns, count) = (matrix.columns(), inputs.len());
+    let (bytes, row_bytes) = (matrix.tensor.bytes(), matrix.row_bytes());
     let lines = |rows: usize| vec![Line::zeroed(); rows * columns / 16];
     let mut narrowed = lines(count);
     for (row, input) in bytemuck::cast_slice_mut::<_, f32>(&mut narrowed).chunks_mut(columns).zip(inputs) {
@@ -81,9 +83,15 @@ fn in_f32(matrix: &Matrix, rows: Range<usize>, inputs: &[&[f64]]) -> Vec<Vec<f64
     let mut sums = vec![[0.0; ROWS]; rows.len().div_ceil(ROWS) * count];
     let tasks = sums.par_chunks_mut(count).enumerate().with_min_len(TASK_WORK.div_ceil(ROWS * columns * count));
     tasks.for_each_init(
-        || lines(ROWS),
+        || lines(if count == 1 { 0 } else { ROWS }),
         |weights, (tile, sums)| {
             let (weights, first) = (bytemuck::cast_slice_mut(weights), rows.start + tile * ROWS);
+            if let [sums] = sums {
+                let row =
+                    |row: usize| &bytes[matrix.tensor_row((first + row).min(rows.end - 1)) * row_bytes..][..row_bytes];
+                *sums = matrix.tensor.format.multiply(std::array::from_fn(row), bytemuck::cast_slice(&narrowed));
+                return;
+            }
             matrix.decode_rows(first, &mut weights[..ROWS.min(rows.end - first) * columns]);
             tile::multiply(weights, bytemuck::cast_slice(&narrowed), sums);
         },

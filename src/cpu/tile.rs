@@ -3,12 +3,11 @@
 use fearless_simd::prelude::*;
 use fearless_simd::{Level, dispatch};
 
-/// Rows that are multiplied together.
-pub const ROWS: usize = 4;
+use crate::quant::dot::{ROWS, totals};
 
 /// Sets `sums[input][row]` for [`ROWS`] rows, whose length is that of an input and a multiple of 16.
 ///
-/// A product has one vector of partial sums, so its bits do not depend on the other inputs.
+/// A product is summed as in [`crate::quant::dot`], so its bits do not depend on the other inputs.
 pub fn multiply(rows: &[f32], inputs: &[f32], sums: &mut [[f32; ROWS]]) {
     dispatch!(Level::new(), simd => in_tiles(simd, rows, rows.len() / ROWS, inputs, sums));
 }
@@ -53,19 +52,9 @@ fn tiles<'a, S: Simd, const N: usize>(
             }
             at += lanes;
         }
-        for (sums, [a, b, c, d]) in sums.iter_mut().zip(partial) {
-            let mut all = add_pairs::<S>(add_pairs::<S>(a, b), add_pairs::<S>(c, d));
-            for _ in 0..(lanes / ROWS).ilog2() {
-                all = add_pairs::<S>(all, all);
-            }
-            sums.copy_from_slice(&all.as_slice()[..ROWS]);
+        for (sums, partial) in sums.iter_mut().zip(partial) {
+            *sums = totals::<S>(partial);
         }
     }
     (&inputs[groups.len() * N * columns..], rest)
-}
-
-/// The sums of neighbouring lanes: those of `a`, then those of `b`.
-#[inline(always)]
-fn add_pairs<S: Simd>(a: S::f32s, b: S::f32s) -> S::f32s {
-    a.unzip_low(b) + a.unzip_high(b)
 }

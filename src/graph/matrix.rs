@@ -31,8 +31,9 @@ impl Matrix {
     }
 
     /// The tensor's row that is this view's row `row`.
+    #[inline]
     pub fn tensor_row(&self, row: usize) -> usize {
-        self.first + row / self.run * self.stride + row % self.run
+        self.first + if self.run == self.stride { row } else { row / self.run * self.stride + row % self.run }
     }
 
     /// Where this view's row `row` lies in the tensor's bytes.

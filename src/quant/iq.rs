@@ -3,112 +3,107 @@
 use fearless_simd::prelude::*;
 use fearless_simd::{u32x8, u64x4};
 
-use super::unit::{Codes, by_bits, for_units, looked_up, nibbles, scaled};
+use super::unit::{Codes, Units, by_bits, for_units, looked_up, nibbles};
 use super::{codebook, f16_at, field, u16_at, u32_at};
 
 /// Scale, nibbles.
 #[inline(always)]
-pub fn iq4_nl<S: Simd>(simd: S, block: &[u8; 18], out: &mut [f32; 32]) {
-    scaled(looked_up(nibbles(simd, block, 2), codebook::IQ4), [f16_at(block, 0); 2], out);
+pub fn iq4_nl<S: Simd>(simd: S, block: &[u8; 18], out: &mut impl Units<S>) {
+    out.scaled(0, looked_up(nibbles(simd, block, 2), codebook::IQ4), [f16_at(block, 0); 2]);
 }
 
 /// Scale, the top two bits (2 bytes) and low nibbles (4) of a scale per 32 weights, nibbles (128).
 #[inline(always)]
-pub fn iq4_xs<S: Simd>(simd: S, block: &[u8; 136], out: &mut [f32; 256]) {
+pub fn iq4_xs<S: Simd>(simd: S, block: &[u8; 136], out: &mut impl Units<S>) {
     let scale = f16_at(block, 0);
-    for_units!(unit, out => {
+    for_units!(unit => {
         let code = field(block[4 + unit / 2], 4, unit % 2) | field(block[2 + unit / 4], 2, unit % 4) << 4;
         let scale = scale * (f32::from(code) - 32.0);
-        scaled(looked_up(nibbles(simd, block, 8 + 16 * unit), codebook::IQ4), [scale; 2], out);
+        out.scaled(unit, looked_up(nibbles(simd, block, 8 + 16 * unit), codebook::IQ4), [scale; 2]);
     });
 }
 
 /// Scale, an index per 4 weights (64 bytes), their ninth bits (8), signs (32), a 4-bit scale per 32 weights (4).
 #[inline(always)]
-pub fn iq3_s<S: Simd>(simd: S, block: &[u8; 110], out: &mut [f32; 256]) {
+pub fn iq3_s<S: Simd>(simd: S, block: &[u8; 110], out: &mut impl Units<S>) {
     let scale = f16_at(block, 0);
-    for (unit, out) in units(out) {
+    for unit in 0..8 {
         let index = |quad| wide_index(block[2 + 8 * unit + quad], field(block[66 + unit], 1, quad));
         let scale = scale * odd(field(block[106 + unit / 2], 4, unit % 2));
-        scaled(signed(quads(simd, codebook::IQ3_S, index), u32_at(block, 74 + 4 * unit)), [scale; 2], out);
+        out.scaled(unit, signed(quads(simd, codebook::IQ3_S, index), u32_at(block, 74 + 4 * unit)), [scale; 2]);
     }
 }
 
 /// Scale, an index per 4 weights (64 bytes), a word of signs and scale per 32 weights (32).
 #[inline(always)]
-pub fn iq3_xxs<S: Simd>(simd: S, block: &[u8; 98], out: &mut [f32; 256]) {
+pub fn iq3_xxs<S: Simd>(simd: S, block: &[u8; 98], out: &mut impl Units<S>) {
     let scale = f16_at(block, 0) * 0.25;
-    for (unit, out) in units(out) {
+    for unit in 0..8 {
         let (signs, unit_scale) = signs_and_scale(u32_at(block, 66 + 4 * unit));
         let entries = quads(simd, codebook::IQ3_XXS, |quad| block[2 + 8 * unit + quad].into());
-        scaled(signed(entries, signs), [scale * unit_scale; 2], out);
+        out.scaled(unit, signed(entries, signs), [scale * unit_scale; 2]);
     }
 }
 
 /// Scale, an index per 8 weights (32 bytes), signs (32), the indices' top two bits (8), a 4-bit scale per 16 (8).
 #[inline(always)]
-pub fn iq2_s<S: Simd>(simd: S, block: &[u8; 82], out: &mut [f32; 256]) {
+pub fn iq2_s<S: Simd>(simd: S, block: &[u8; 82], out: &mut impl Units<S>) {
     let scale = f16_at(block, 0) * 0.125;
-    for (unit, out) in units(out) {
+    for unit in 0..8 {
         let index = |octet| wide_index(block[2 + 4 * unit + octet], field(block[66 + unit], 2, octet));
         let codes = signed(octets(simd, codebook::IQ2_S, index), u32_at(block, 34 + 4 * unit));
-        scaled(codes, nibble_scales(scale, block[74 + unit]), out);
+        out.scaled(unit, codes, nibble_scales(scale, block[74 + unit]));
     }
 }
 
 /// Scale, a 9-bit index and 7 signs per 8 weights (64 bytes), a 4-bit scale per 16 weights (8).
 #[inline(always)]
-pub fn iq2_xs<S: Simd>(simd: S, block: &[u8; 74], out: &mut [f32; 256]) {
+pub fn iq2_xs<S: Simd>(simd: S, block: &[u8; 74], out: &mut impl Units<S>) {
     let scale = f16_at(block, 0) * 0.125;
-    for (unit, out) in units(out) {
+    for unit in 0..8 {
         let code = |octet: usize| u16_at(block, 2 + 8 * unit + 2 * octet);
         let entries = octets(simd, codebook::IQ2_XS, |octet| usize::from(code(octet) % 512));
         let signs = with_parity((0..4).fold(0, |signs, octet| signs | u32::from(code(octet) / 512) << (8 * octet)));
-        scaled(signed(entries, signs), nibble_scales(scale, block[66 + unit]), out);
+        out.scaled(unit, signed(entries, signs), nibble_scales(scale, block[66 + unit]));
     }
 }
 
 /// Scale, then per 32 weights: four indices, and a word of signs and scale.
 #[inline(always)]
-pub fn iq2_xxs<S: Simd>(simd: S, block: &[u8; 66], out: &mut [f32; 256]) {
+pub fn iq2_xxs<S: Simd>(simd: S, block: &[u8; 66], out: &mut impl Units<S>) {
     let scale = f16_at(block, 0) * 0.125;
-    for (unit, out) in units(out) {
+    for unit in 0..8 {
         let (signs, unit_scale) = signs_and_scale(u32_at(block, 6 + 8 * unit));
         let entries = octets(simd, codebook::IQ2_XXS, |octet| block[2 + 8 * unit + octet].into());
-        scaled(signed(entries, signs), [scale * unit_scale; 2], out);
+        out.scaled(unit, signed(entries, signs), [scale * unit_scale; 2]);
     }
 }
 
 /// An index per 8 weights (32 bytes), a nibble each of its top three bits and its shift's sign (16), and four
 /// 16-bit words: a 3-bit scale per 16 weights, and on top a nibble of the block's scale.
 #[inline(always)]
-pub fn iq1_m<S: Simd>(simd: S, block: &[u8; 56], out: &mut [f32; 256]) {
+pub fn iq1_m<S: Simd>(simd: S, block: &[u8; 56], out: &mut impl Units<S>) {
     let scale = f16_at(&[block[49] >> 4 | block[51] & 0xf0, block[53] >> 4 | block[55] & 0xf0], 0) * 0.125;
-    for (unit, out) in units(out) {
+    for unit in 0..8 {
         let top = |octet: usize| field(block[32 + 2 * unit + octet / 2], 4, octet % 2);
         let entries = octets(simd, codebook::IQ1, |octet| wide_index(block[4 * unit + octet], top(octet) & 7));
         let down = (0..4).fold(0, |down, octet| down | (u32::from(top(octet) >> 3) * 0xff) << (8 * octet));
         let scale = |half| scale * odd(three_bits(u16_at(block, 48 + unit / 2 * 2), unit % 2 * 2 + half));
-        scaled(eighths(entries, down), [scale(0), scale(1)], out);
+        out.scaled(unit, eighths(entries, down), [scale(0), scale(1)]);
     }
 }
 
 /// Scale, an index per 8 weights (32 bytes), and 16 bits per 32 weights: the top three bits of four indices, a
 /// 3-bit scale and the shift's sign.
 #[inline(always)]
-pub fn iq1_s<S: Simd>(simd: S, block: &[u8; 50], out: &mut [f32; 256]) {
+pub fn iq1_s<S: Simd>(simd: S, block: &[u8; 50], out: &mut impl Units<S>) {
     let scale = f16_at(block, 0) * 0.125;
-    for (unit, out) in units(out) {
+    for unit in 0..8 {
         let word = u16_at(block, 34 + 2 * unit);
         let index = |octet| wide_index(block[2 + 4 * unit + octet], three_bits(word, octet));
         let codes = eighths(octets(simd, codebook::IQ1, index), u32::from(word >> 15) * u32::MAX);
-        scaled(codes, [scale * odd(three_bits(word, 4)); 2], out);
+        out.scaled(unit, codes, [scale * odd(three_bits(word, 4)); 2]);
     }
-}
-
-#[inline(always)]
-fn units(out: &mut [f32; 256]) -> impl Iterator<Item = (usize, &mut [f32; 32])> {
-    (0..8).zip(out.as_chunks_mut().0)
 }
 
 /// Four entries of eight values.

@@ -3,36 +3,36 @@
 use fearless_simd::prelude::*;
 use fearless_simd::{f32x8, u8x16, u32x4};
 
-use super::unit::{Codes, fields, floats, for_units, load, scaled, shifted};
+use super::unit::{Codes, Units, fields, floats, for_units, load};
 use super::{f16_at, u32_at};
 
 /// Low nibbles (128 bytes), top two bits (64), a signed scale per 16 weights (16), scale.
 #[inline(always)]
-pub fn q6_k<S: Simd>(simd: S, block: &[u8; 210], out: &mut [f32; 256]) {
+pub fn q6_k<S: Simd>(simd: S, block: &[u8; 210], out: &mut impl Units<S>) {
     let scales = half_scales(f16_at(block, 208), u8x16::from_slice(simd, &block[192..208]));
-    for_units!(unit, out => {
+    for_units!(unit => {
         let low = fields(load(simd, block, unit / 4 * 64 + unit % 2 * 32), 4, unit / 2 % 2);
-        scaled((low | bit_pairs(simd, &block[128..], unit) << 4) - 32, scales[unit], out);
+        out.scaled(unit, (low | bit_pairs(simd, &block[128..], unit) << 4) - 32, scales[unit]);
     });
 }
 
 /// The header of Q4_K, fifth bits (32 bytes), nibbles (128).
 #[inline(always)]
-pub fn q5_k<S: Simd>(simd: S, block: &[u8; 176], out: &mut [f32; 256]) {
+pub fn q5_k<S: Simd>(simd: S, block: &[u8; 176], out: &mut impl Units<S>) {
     let [scales, offsets] = six_bit_scales(simd, block);
-    for_units!(unit, out => {
+    for_units!(unit => {
         let low = fields(load(simd, block, 48 + unit / 2 * 32), 4, unit % 2);
-        shifted(low | fields(load(simd, block, 16), 1, unit) << 4, [scales[unit]; 2], [offsets[unit]; 2], out);
+        out.shifted(unit, low | fields(load(simd, block, 16), 1, unit) << 4, [scales[unit]; 2], [offsets[unit]; 2]);
     });
 }
 
 /// Scale, scale of the minimums, a 6-bit scale and minimum per 32 weights (12 bytes), nibbles (128).
 #[inline(always)]
-pub fn q4_k<S: Simd>(simd: S, block: &[u8; 144], out: &mut [f32; 256]) {
+pub fn q4_k<S: Simd>(simd: S, block: &[u8; 144], out: &mut impl Units<S>) {
     let [scales, offsets] = six_bit_scales(simd, block);
-    for_units!(unit, out => {
+    for_units!(unit => {
         let codes = fields(load(simd, block, 16 + unit / 2 * 32), 4, unit % 2);
-        shifted(codes, [scales[unit]; 2], [offsets[unit]; 2], out);
+        out.shifted(unit, codes, [scales[unit]; 2], [offsets[unit]; 2]);
     });
 }
 
@@ -49,25 +49,25 @@ fn six_bit_scales<S: Simd>(simd: S, block: &[u8]) -> [[f32; 8]; 2] {
 
 /// Third bits (32 bytes), low two bits (64), a 6-bit scale per 16 weights (12), scale.
 #[inline(always)]
-pub fn q3_k<S: Simd>(simd: S, block: &[u8; 110], out: &mut [f32; 256]) {
+pub fn q3_k<S: Simd>(simd: S, block: &[u8; 110], out: &mut impl Units<S>) {
     let six_bits = |word: usize| {
         let low = u32_at(block, 96 + word % 2 * 4) >> (word / 2 * 4) & 0x0f0f_0f0f;
         low | (u32_at(block, 104) >> (2 * word) & 0x0303_0303) << 4
     };
     let scales = half_scales(f16_at(block, 108), u32x4::from_fn(simd, six_bits).bitcast::<u8x16<S>>() - 32);
-    for_units!(unit, out => {
+    for_units!(unit => {
         let third = fields(load(simd, block, 0), 1, unit);
-        scaled((bit_pairs(simd, &block[32..], unit) | third << 2) - 4, scales[unit], out);
+        out.scaled(unit, (bit_pairs(simd, &block[32..], unit) | third << 2) - 4, scales[unit]);
     });
 }
 
 /// A 4-bit scale and minimum per 16 weights (16 bytes), two-bit codes (64), scale, scale of the minimums.
 #[inline(always)]
-pub fn q2_k<S: Simd>(simd: S, block: &[u8; 84], out: &mut [f32; 256]) {
+pub fn q2_k<S: Simd>(simd: S, block: &[u8; 84], out: &mut impl Units<S>) {
     let codes = u8x16::from_slice(simd, &block[..16]);
     let (scales, offsets) = (half_scales(f16_at(block, 80), codes & 15), half_scales(-f16_at(block, 82), codes >> 4));
-    for_units!(unit, out => {
-        shifted(bit_pairs(simd, &block[16..], unit), scales[unit], offsets[unit], out);
+    for_units!(unit => {
+        out.shifted(unit, bit_pairs(simd, &block[16..], unit), scales[unit], offsets[unit]);
     });
 }
 

@@ -1,6 +1,7 @@
 //! The formats that weights are stored in, and their CPU decoders.
 
 mod codebook;
+pub(crate) mod dot;
 mod encode;
 #[cfg(test)]
 pub(crate) mod fixtures;
@@ -55,22 +56,29 @@ macro_rules! formats {
                 match self { $(Self::$name => $codebook,)* }
             }
 
-            /// Decodes whole blocks, at any alignment, to the values that ggml gives.
-            ///
-            /// # Panics
-            /// If `bytes` and `out` do not hold the same whole number of blocks.
-            pub fn decode(self, bytes: &[u8], out: &mut [f32]) {
-                self.decode_with(Level::new(), bytes, out);
-            }
-
-            fn decode_with(self, level: Level, bytes: &[u8], out: &mut [f32]) {
+            /// For whole steps.
+            fn decode_steps(self, level: Level, bytes: &[u8], out: &mut [f32]) {
                 match self {
                     $(Self::$name => dispatch!(level, simd => {
-                        for (block, out) in blocks::<$bytes, $weights>(bytes, out) {
-                            #[cfg(target_arch = "x86_64")]
-                            fetch_ahead(block);
-                            $decoder(simd, block, out);
+                        let outs = out.as_chunks_mut::<{ Format::$name.step() }>().0;
+                        for (block, out) in bytes.as_chunks().0.iter().zip(outs) {
+                            $decoder(simd, fetching_ahead(block), out);
                         }
+                    }),)*
+                }
+            }
+
+            /// The products of `input` with rows of whole steps.
+            pub(crate) fn multiply(self, rows: [&[u8]; dot::ROWS], input: &[f32]) -> [f32; dot::ROWS] {
+                match self {
+                    $(Self::$name => dispatch!(Level::new(), simd => {
+                        dot::multiply::<_, _, { Format::$name.step() }>(
+                            simd,
+                            rows,
+                            input,
+                            #[inline(always)]
+                            |block, out| $decoder(simd, fetching_ahead(block), out),
+                        )
                     }),)*
                 }
             }
@@ -122,6 +130,35 @@ impl Format {
     pub const fn bytes(self, weights: usize) -> usize {
         weights.div_ceil(self.block_weights()) * self.block_bytes()
     }
+
+    /// Decodes whole blocks, at any alignment, to the values that ggml gives.
+    ///
+    /// # Panics
+    /// If `bytes` and `out` do not hold the same whole number of blocks.
+    pub fn decode(self, bytes: &[u8], out: &mut [f32]) {
+        self.decode_with(Level::new(), bytes, out);
+    }
+
+    fn decode_with(self, level: Level, bytes: &[u8], out: &mut [f32]) {
+        assert!(
+            out.len().is_multiple_of(self.block_weights()) && bytes.len() == self.bytes(out.len()),
+            "not whole blocks"
+        );
+        self.decode_steps(level, bytes, out);
+        // Only plain floats can end within a step.
+        let whole = out.len() / self.step() * self.step();
+        if let (bytes, out @ [_, ..]) = (&bytes[self.bytes(whole)..], &mut out[whole..]) {
+            let (mut padded, mut decoded) = ([0; 4 * 32], [0.0; 32]);
+            padded[..bytes.len()].copy_from_slice(bytes);
+            self.decode_steps(level, &padded, &mut decoded);
+            out.copy_from_slice(&decoded[..out.len()]);
+        }
+    }
+
+    /// The weights that a decoder takes at a time: a block, or a unit of plain floats.
+    const fn step(self) -> usize {
+        self.block_weights().next_multiple_of(32)
+    }
 }
 
 impl fmt::Display for Format {
@@ -163,28 +200,16 @@ impl UnsupportedFormat {
     }
 }
 
-/// Blocks are arrays, so that the decoders' bounds checks fold away.
-#[inline(always)]
-fn blocks<'a, const BYTES: usize, const WEIGHTS: usize>(
-    bytes: &'a [u8],
-    out: &'a mut [f32],
-) -> impl Iterator<Item = (&'a [u8; BYTES], &'a mut [f32; WEIGHTS])> {
-    let (blocks, spare_bytes) = bytes.as_chunks();
-    let (outs, spare_weights) = out.as_chunks_mut();
-    assert!(blocks.len() == outs.len() && spare_bytes.is_empty() && spare_weights.is_empty(), "not whole blocks");
-    blocks.iter().zip(outs)
-}
-
 /// Asks for the bytes two pages after `block`, which later calls will want. x86 cores fetch ahead only within a page.
 #[inline(always)]
-#[cfg(target_arch = "x86_64")]
-fn fetch_ahead<const BYTES: usize>(block: &[u8; BYTES]) {
-    // A prefetch for every number would keep a row of plain floats from vectorising.
-    for line in (0..BYTES).step_by(64).filter(|_| BYTES > 4) {
+fn fetching_ahead<const BYTES: usize>(block: &[u8; BYTES]) -> &[u8; BYTES] {
+    #[cfg(target_arch = "x86_64")]
+    for line in (0..BYTES).step_by(64) {
         use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
         // SAFETY: every x86-64 has SSE, and a prefetch may name any address.
         unsafe { _mm_prefetch::<_MM_HINT_T0>(block.as_ptr().wrapping_add(8192 + line).cast()) };
     }
+    block
 }
 
 #[inline(always)]
@@ -232,6 +257,18 @@ mod tests {
                 for (i, (got, want)) in decoded.iter().zip(&expected).enumerate() {
                     assert_eq!(got.to_bits(), want.to_bits(), "{format}, noise {noise}, weight {i}: {got} for {want}");
                 }
+            }
+        }
+    }
+
+    #[test]
+    fn plain_floats_decode_at_any_length() {
+        for format in [Format::F32, Format::F16, Format::BF16] {
+            let (bytes, expected) = fixtures::read(format, false);
+            for length in [0, 1, 31, 33, 95] {
+                let mut decoded = vec![f32::NAN; length];
+                format.decode(&bytes[..format.bytes(length)], &mut decoded);
+                assert_eq!(decoded, expected[..length], "{format}");
             }
         }
     }

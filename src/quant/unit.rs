@@ -6,20 +6,32 @@ use fearless_simd::{f32x16, i8x16, mask8x32, u8x16, u8x32};
 /// A byte for each of 32 consecutive weights.
 pub type Codes<S> = u8x32<S>;
 
-/// Sets `out` to the signed `codes` times the scale of their half.
-#[inline(always)]
-pub fn scaled<S: Simd>(codes: Codes<S>, scales: [f32; 2], out: &mut [f32; 32]) {
-    let (first, last) = codes.split();
-    (floats(first) * scales[0]).store_slice(&mut out[..16]);
-    (floats(last) * scales[1]).store_slice(&mut out[16..]);
+/// Takes the units of a block, in order.
+pub trait Units<S: Simd> {
+    /// The weights of both halves of a unit.
+    fn take(&mut self, unit: usize, halves: [f32x16<S>; 2]);
+
+    /// Signed `codes`, times the scale of their half.
+    #[inline(always)]
+    fn scaled(&mut self, unit: usize, codes: Codes<S>, scales: [f32; 2]) {
+        let (first, last) = codes.split();
+        self.take(unit, [floats(first) * scales[0], floats(last) * scales[1]]);
+    }
+
+    /// As [`scaled`](Self::scaled), plus the offset of their half. The products are exact, so fusing changes no bit.
+    #[inline(always)]
+    fn shifted(&mut self, unit: usize, codes: Codes<S>, scales: [f32; 2], offsets: [f32; 2]) {
+        let (first, last) = codes.split();
+        self.take(unit, [floats(first).mul_add(scales[0], offsets[0]), floats(last).mul_add(scales[1], offsets[1])]);
+    }
 }
 
-/// As [`scaled`], plus the offset of their half. The products are exact, so fusing changes no bit.
-#[inline(always)]
-pub fn shifted<S: Simd>(codes: Codes<S>, scales: [f32; 2], offsets: [f32; 2], out: &mut [f32; 32]) {
-    let (first, last) = codes.split();
-    floats(first).mul_add(scales[0], offsets[0]).store_slice(&mut out[..16]);
-    floats(last).mul_add(scales[1], offsets[1]).store_slice(&mut out[16..]);
+impl<S: Simd, const WEIGHTS: usize> Units<S> for [f32; WEIGHTS] {
+    #[inline(always)]
+    fn take(&mut self, unit: usize, [first, last]: [f32x16<S>; 2]) {
+        first.store_slice(&mut self[32 * unit..][..16]);
+        last.store_slice(&mut self[32 * unit + 16..][..16]);
+    }
 }
 
 /// Of signed codes.
@@ -62,13 +74,12 @@ pub fn by_bits<S: Simd>(bits: u32, set: Codes<S>, clear: Codes<S>) -> Codes<S> {
 
 /// Runs the body for each of a block's eight units. Written out, its shifts and offsets are constants.
 macro_rules! for_units {
-    ($unit:ident, $out:ident => $body:block) => {{
-        let units: &mut [[f32; 32]] = $out.as_chunks_mut().0;
-        for_units!($unit, $out, units, $body, 0 1 2 3 4 5 6 7);
-    }};
-    ($unit:ident, $out:ident, $units:ident, $body:block, $($index:literal)*) => {
+    ($unit:ident => $body:block) => {
+        for_units!($unit, $body, 0 1 2 3 4 5 6 7)
+    };
+    ($unit:ident, $body:block, $($index:literal)*) => {
         $({
-            let ($unit, $out): (usize, _) = ($index, &mut $units[$index]);
+            let $unit: usize = $index;
             $body
         })*
     };

@@ -1,6 +1,7 @@
 //! The ops that read matrices, against sums over the whole decoded tensor.
 
 use super::{Rig, logistic};
+use crate::cpu::product::Precision;
 use crate::gguf::Tensor;
 use crate::graph::*;
 use crate::quant::Format;
@@ -34,6 +35,18 @@ fn embeddings_are_scaled_and_repeated() {
     let mut rig = Rig::new(3);
     let out = rig.op(2 * WIDTH, |out| Op::Embed(Embed { table, scale: 12.0, out }));
     rig.expect(out, |token, i| 12.0 * rows[token][i % WIDTH]);
+}
+
+#[test]
+fn one_input_gets_the_bits_that_it_gets_beside_another_in_every_format() {
+    const COLUMNS: usize = 768;
+    let inputs = [0, 1].map(|token| Vec::from_iter((0..COLUMNS).map(|i| x(token, i) / 7.0)));
+    for format in Format::ALL {
+        let tensor = Tensor::from_bytes("test", [COLUMNS, 18], format, format.random(18 * COLUMNS, 1));
+        let view = Matrix { tensor, rows: 9, first: 1, run: 3, stride: 6 };
+        let product = |inputs: &[&[f64]]| Precision::Single.product(&view, None, 2..9, inputs).remove(0);
+        assert_eq!(product(&[&inputs[0]]), product(&[&inputs[0], &inputs[1]]), "{format}");
+    }
 }
 
 #[test]
