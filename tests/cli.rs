@@ -186,6 +186,9 @@ fn bench_reports_each_measurement_with_its_profile() {
         }
         assert_eq!(report["gpu_memory_bytes"]["weights"].as_u64() > Some(0), device == "gpu");
     }
+    let report = folder.json("bench . --prompt 0 --decode 2 --sequences 1,3 --profile --json --device gpu");
+    let bytes = |row: usize| report["results"][row]["profile"].as_array().unwrap().last().unwrap()["bytes"].as_f64();
+    assert!(bytes(1) > bytes(0), "three replies read more experts than one: {report}");
     let (table, _) = folder.run("bench . --prompt 0 --decode 2 --device cpu", b"");
     assert!(table.contains("\ndecode 2 ") && !table.contains("\nprompt"), "{table}");
 }

@@ -130,7 +130,7 @@ impl Bench {
             }
         }
         let measured = self.measure(method.repetitions, &contexts, 1, tokens)?;
-        Ok(Measurement { profile: self.profile_decode(method, contexts[0].clone())?, ..measured })
+        Ok(Measurement { profile: self.profile_decode(method, contexts)?, ..measured })
     }
 
     /// Times the first token after a prompt of `tokens` that follows `depth` which the model has read before.
@@ -190,21 +190,34 @@ impl Bench {
         method.profile(|| {
             let mut sequence = Sequence::new(&self.model)?;
             let size = sequence.window_size(tokens, Want::Samples)?;
-            sequence.profile(&self.random_ids(size), Want::Nothing, Sampling::GREEDY)
+            let tokens = sequence.feed(&self.random_ids(size), Sampling::GREEDY);
+            self.profile(tokens, Want::Nothing)
         })
     }
 
-    fn profile_decode(&mut self, method: Method, context: Vec<u32>) -> Result<Vec<OpTime>> {
+    fn profile_decode(&mut self, method: Method, contexts: Vec<Vec<u32>>) -> Result<Vec<OpTime>> {
         if !method.profile {
             return Ok(Vec::new());
         }
-        let mut sequence = Sequence::new(&self.model)?;
-        sequence.resume(context)?;
+        let mut sequences = Vec::new();
+        for context in contexts {
+            sequences.push_mut(Sequence::new(&self.model)?).resume(context)?;
+        }
         let sampling = self.options.sampling(&self.model.file().gguf)?;
         method.profile(|| {
-            self.model.check_fits(sequence.fed + 1)?;
-            sequence.profile(&self.random_ids(1), Want::Samples, sampling)
+            let mut tokens = Vec::new();
+            for sequence in &mut sequences {
+                self.model.check_fits(sequence.fed + 1)?;
+                tokens.extend(sequence.feed(&self.random_ids(1), sampling));
+            }
+            self.profile(tokens, Want::Samples)
         })
+    }
+
+    fn profile(&self, tokens: Vec<Token>, want: Want) -> Result<Vec<Timing>> {
+        self.model
+            .worker()
+            .call(move |scheduler| scheduler.executor().profile(Window { tokens, want, input: Vec::new() }))
     }
 
     fn random_ids(&mut self, count: usize) -> Vec<u32> {

@@ -1,7 +1,7 @@
 //! One of the executor's sequences, borrowed to run windows that are no part of a reply.
 
 use super::Model;
-use crate::executor::{Id, MAX_SEQUENCES, Output, Sampling, Timing, Token, Want, Window};
+use crate::executor::{Id, MAX_SEQUENCES, Output, Sampling, Token, Want, Window};
 use crate::{Error, Result};
 
 pub(super) struct Sequence {
@@ -26,13 +26,8 @@ impl Sequence {
     }
 
     pub fn run(&mut self, ids: &[u32], want: Want) -> Result<Output> {
-        let window = self.window(ids, want, Sampling::GREEDY);
+        let window = Window { tokens: self.feed(ids, Sampling::GREEDY), want, input: Vec::new() };
         self.model.worker().call(|scheduler| scheduler.executor().run(window))
-    }
-
-    pub fn profile(&mut self, ids: &[u32], want: Want, sampling: Sampling) -> Result<Vec<Timing>> {
-        let window = self.window(ids, want, sampling);
-        self.model.worker().call(|scheduler| scheduler.executor().profile(window))
     }
 
     /// Takes on the kept state that covers the most of `ids`. The sequence must be new.
@@ -42,11 +37,12 @@ impl Sequence {
         Ok(())
     }
 
-    fn window(&mut self, ids: &[u32], want: Want, sampling: Sampling) -> Window {
+    /// The next tokens, which the caller must run.
+    pub fn feed(&mut self, ids: &[u32], sampling: Sampling) -> Vec<Token> {
         let token = |(position, &id)| Token { id: Id::Known(id), sequence: self.slot, position, sampling };
         let tokens = (self.fed..).zip(ids).map(token).collect();
         self.fed += ids.len();
-        Window { tokens, want, input: Vec::new() }
+        tokens
     }
 }
 
