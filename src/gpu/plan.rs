@@ -76,7 +76,7 @@ pub struct Stop {
     pub joined: usize,
     /// Follows the route. From here up to `admit`, launches only guess the next layer's choice.
     pub guess: usize,
-    /// Where a submission can begin, with a fresh slot map.
+    /// Where a submission can begin with a fresh slot map, as one must after a miss.
     pub admit: usize,
     /// The launch that follows `joined`.
     pub rejoin: usize,
@@ -165,7 +165,7 @@ pub enum ExpertResource {
     /// A layer's groups.
     Routes(usize),
     /// The scores that a layer guesses for the next.
-    Guesses(usize),
+    Guesses,
     /// A layer's row of the slot map.
     Row(usize),
     /// The slots of a chunk's current wave.

@@ -61,7 +61,7 @@ impl Planner<'_> {
         self.launches.swap(joined, joined + 1);
         let guess = self.launches.len();
         if self.target.streams.is_some_and(|streams| streams.prefetch) {
-            self.guess(op, layer)?;
+            self.guess(op)?;
         }
         let (admit, parameters) = (self.launches.len(), json!({ "experts": op.scores.width, "top_k": op.top_k }));
         self.launch("admit", "streaming/admit.wgsl", parameters, bindings, one_workgroup);
@@ -73,7 +73,7 @@ impl Planner<'_> {
     }
 
     /// Applies the next layer's router to this layer's input.
-    fn guess(&mut self, op: &Moe, layer: usize) -> Result<()> {
+    fn guess(&mut self, op: &Moe) -> Result<()> {
         let later = &self.graph.ops[self.op + 1..];
         let Some(next) = later.iter().find_map(|op| if let Op::Moe(next) = op { Some(next) } else { None }) else {
             return Ok(());
@@ -92,7 +92,7 @@ impl Planner<'_> {
         for (_, resource) in
             launch.bindings.iter_mut().filter(|(_, it)| matches!(it, &Resource::Scratch(id) if id == written))
         {
-            *resource = ExpertResource::Guesses(layer).into();
+            *resource = ExpertResource::Guesses.into();
         }
         Ok(())
     }

@@ -12,16 +12,15 @@ use crate::gpu::launch::GROUP_WORDS;
 use crate::gpu::plan::ExpertResource;
 use crate::graph::MAX_TOP_K;
 
-/// A window's groups.
-const ROUTES_BYTES: usize = (4 * GROUP_WORDS * MAX_WINDOW * MAX_TOP_K).next_multiple_of(ALIGNMENT);
+/// A layer's groups for a window.
+pub const ROUTES_BYTES: usize = (4 * GROUP_WORDS * MAX_WINDOW * MAX_TOP_K).next_multiple_of(ALIGNMENT);
 /// `Halt` in `wgsl/streaming/slots.wgsl`.
 const HALT_BYTES: usize = 2 * ALIGNMENT + 4 * MAX_WINDOW * MAX_TOP_K;
 
 pub struct ExpertBuffers {
     pub layers: Vec<Layer>,
-    /// A record per layer: its groups, and then the scores that it guessed for the next.
-    pub records: wgpu::Buffer,
-    pub record_bytes: usize,
+    /// Each layer's groups.
+    pub routes: wgpu::Buffer,
     pub arena: Option<Arena>,
 }
 
@@ -30,6 +29,8 @@ pub struct Arena {
     pub table: wgpu::Buffer,
     pub row_bytes: usize,
     pub halt: wgpu::Buffer,
+    /// `[token][expert]`: the scores that were last guessed for a layer.
+    pub guesses: wgpu::Buffer,
     /// Per layer.
     pool_of: Vec<usize>,
     /// `[pool][part]`
@@ -40,19 +41,15 @@ pub struct Arena {
 
 impl ExpertBuffers {
     pub fn new(gpu: &Gpu, layers: Vec<Layer>) -> Result<Self> {
-        let guesses = if gpu.target.streams.is_some() { 4 * MAX_WINDOW * most_experts(&layers) } else { 0 };
-        let record_bytes = ROUTES_BYTES + guesses.next_multiple_of(ALIGNMENT);
-        Ok(Self { records: gpu.storage("routes", record_bytes * layers.len())?, record_bytes, layers, arena: None })
+        Ok(Self { routes: gpu.storage("routes", ROUTES_BYTES * layers.len())?, layers, arena: None })
     }
 
     pub fn find(&self, resource: ExpertResource) -> Option<wgpu::BufferBinding<'_>> {
         let arena = self.arena.as_ref();
         let row = |index: usize| arena.map(|arena| (&arena.table, index * arena.row_bytes, arena.row_bytes));
         let (buffer, offset, size) = match resource {
-            ExpertResource::Routes(layer) => (&self.records, layer * self.record_bytes, ROUTES_BYTES),
-            ExpertResource::Guesses(layer) => {
-                (&self.records, layer * self.record_bytes + ROUTES_BYTES, self.record_bytes - ROUTES_BYTES)
-            }
+            ExpertResource::Routes(layer) => (&self.routes, layer * ROUTES_BYTES, ROUTES_BYTES),
+            ExpertResource::Guesses => return Some(arena?.guesses.as_entire_buffer_binding()),
             ExpertResource::Row(layer) => row(layer)?,
             ExpertResource::Wave => row(self.layers.len())?,
             ExpertResource::Halt => (&arena?.halt, 0, HALT_BYTES),
@@ -64,27 +61,17 @@ impl ExpertBuffers {
         Some(wgpu::BufferBinding { buffer, offset: offset as u64, size: wgpu::BufferSize::new(size as u64) })
     }
 
-    /// The bytes of a record that a window of `tokens` fills.
-    pub fn filled_bytes(&self, tokens: usize, has_guesses: bool) -> usize {
-        ROUTES_BYTES + if has_guesses { 4 * tokens * most_experts(&self.layers) } else { 0 }
-    }
-
-    /// The experts in a layer's record, token after token.
-    pub fn chosen<'a>(&self, layer: usize, record: &'a [u32], tokens: usize) -> impl Iterator<Item = u32> + use<'a> {
+    /// The experts in a layer's groups, token after token.
+    pub fn chosen<'a>(&self, layer: usize, groups: &'a [u32], tokens: usize) -> impl Iterator<Item = u32> + use<'a> {
         let Layer { experts, top_k, .. } = self.layers[layer];
-        record.iter().step_by(GROUP_WORDS).take(tokens * top_k).map(move |&expert| expert.min(experts as u32 - 1))
-    }
-
-    /// The scores in a record, `[token][expert]`.
-    pub fn guessed(record: &[u32]) -> &[f32] {
-        bytemuck::cast_slice(&record[ROUTES_BYTES / 4..])
+        groups.iter().step_by(GROUP_WORDS).take(tokens * top_k).map(move |&expert| expert.min(experts as u32 - 1))
     }
 
     /// What each layer of the latest window, of `tokens`, chose.
     pub fn fetch_chosen(&self, gpu: &Gpu, tokens: usize) -> Result<Vec<Vec<u32>>> {
-        let words: Vec<u32> = Readback::fetch(gpu, gpu.encoder(), &self.records)?;
-        let records = (0..self.layers.len()).zip(words.chunks(self.record_bytes / 4));
-        Ok(records.map(|(layer, record)| self.chosen(layer, record, tokens).collect()).collect())
+        let words: Vec<u32> = Readback::fetch(gpu, gpu.encoder(), &self.routes)?;
+        let routes = (0..self.layers.len()).zip(words.chunks(ROUTES_BYTES / 4));
+        Ok(routes.map(|(layer, groups)| self.chosen(layer, groups, tokens).collect()).collect())
     }
 }
 
@@ -101,6 +88,7 @@ impl Arena {
             table: gpu.storage("slot map", row_bytes * (layers.len() + 1))?,
             row_bytes,
             halt: gpu.buffer("halt", HALT_BYTES, Usage::UNIFORM | Usage::STORAGE | Usage::COPY_DST)?,
+            guesses: gpu.storage("guesses", 4 * MAX_WINDOW * most_experts(layers))?,
             pool_of: Vec::new(),
             pools: Vec::new(),
             generation: 0,

@@ -12,7 +12,7 @@ mod shared;
 mod state;
 mod upload;
 
-pub use experts::{Arena, ExpertBuffers, Store};
+pub use experts::{Arena, ExpertBuffers, ROUTES_BYTES, Store};
 pub use fixed::FixedBuffers;
 pub use readback::Readback;
 pub use room::{Pool, Room};

@@ -91,7 +91,7 @@ impl Streamer {
             published: vec![Vec::new(); layers.len()],
             trays: Trays::new(gpu, &layers, arena),
             spare_reports: Vec::new(),
-            trouble: 0.0,
+            trouble: window::TROUBLE_SPAN.recip(),
             limit: u64::MAX,
             least,
             fitted: arena,

@@ -1,4 +1,4 @@
-//! A window is queued in *segments* of whole layers, each of which ends just after a layer has chosen its experts.
+//! A window is queued in *segments* of layers, each of which ends between a layer's choice and its sum of experts.
 //!
 //! The next segment is queued before the host has seen that choice, so the GPU waits only if an expert is absent.
 //! It then skips what was queued, and the host queues that again once it has read the expert.
@@ -11,25 +11,23 @@ use super::{Streamer, arena};
 use crate::Result;
 use crate::experts::{ABSENT, Urgency};
 use crate::gpu::commands::Commands;
-use crate::gpu::memory::{ExpertBuffers, Readback};
+use crate::gpu::memory::{ROUTES_BYTES, Readback};
 use crate::gpu::submitter::{AHEAD, Submitter};
 
-/// The most layers in a segment.
-const MOST_LAYERS: usize = 8;
-/// The most in the first.
-const FIRST_LAYERS: usize = 2;
 /// The layers that the share of troubled ones is a mean of.
-const TROUBLE_SPAN: f32 = 256.0;
+pub(super) const TROUBLE_SPAN: f32 = 256.0;
 /// Ranks that the bonus leaves alone, as in `wgsl/moe/choose.wgsl`.
 const PROTECTED: usize = 3;
 
 struct Segment {
-    /// Those whose experts it runs.
+    /// Those whose experts it combines.
     layers: Range<usize>,
+    /// Those that it looks up in the slot map. No other's row may change, since a miss is told by what the GPU saw.
+    rows: Range<usize>,
     /// The launch after its last.
     end: usize,
     commands: Commands,
-    /// The records of the layers that it routes. The window's last segment routes none.
+    /// The groups of the layers that it routes, and then any guess. The window's last segment routes none.
     report: Option<(Range<usize>, Readback)>,
 }
 
@@ -44,8 +42,10 @@ struct Flight {
 struct Driver<'a, 'b> {
     streamer: &'a mut Streamer,
     submitter: &'a mut Submitter<'b>,
-    /// Layers in a segment.
+    /// The most layers in a segment.
     length: usize,
+    /// Whether a segment's last layer is routed in a launch of its own, so that its experts can wait for the host.
+    routes_apart: bool,
     guesses: bool,
     /// The first layer whose experts are not queued.
     next: usize,
@@ -53,6 +53,8 @@ struct Driver<'a, 'b> {
     unseen: usize,
     /// Since when the layer before that has been waiting for reads.
     stalled: Option<Instant>,
+    /// The latest layer that missed.
+    missed: Option<usize>,
     /// What was fetched on a guess for the layer `unseen`.
     guessed: Vec<usize>,
     encoded: Vec<Segment>,
@@ -62,17 +64,20 @@ struct Driver<'a, 'b> {
 impl Streamer {
     pub(super) fn run_window(&mut self, submitter: &mut Submitter) -> Result<()> {
         // A cut costs the same every time, and a miss costs more the more is queued behind it.
-        let length = ((0.5 / self.trouble.sqrt()) as usize).clamp(1, MOST_LAYERS);
-        let guesses = self.settings.prefetch && length == 1;
+        let length = ((0.5 / self.trouble.sqrt()) as usize).clamp(1, self.layers.len());
+        let routes_apart = length == 1;
+        let guesses = self.settings.prefetch && routes_apart;
         let (guessed, encoded, flights) = Default::default();
         Driver {
             streamer: self,
             submitter,
             length,
+            routes_apart,
             guesses,
             next: 0,
             unseen: 0,
             stalled: None,
+            missed: None,
             guessed,
             encoded,
             flights,
@@ -152,48 +157,63 @@ impl Driver<'_, '_> {
         if let Some(index) = self.encoded.iter().position(|segment| segment.layers.start == layer) {
             return Ok(index);
         }
-        // The first ones are short, since the GPU soon needs them. A miss moves no end, so later ones stay of use.
-        let last = self.streamer.layers.len() - 1;
-        let end = (layer + 1).next_multiple_of(self.length).min(if layer < FIRST_LAYERS { FIRST_LAYERS } else { last });
+        // The first are short, since the GPU soon needs them. A miss moves no end, so later ones stay of use.
+        let (last, mut end) = (self.streamer.layers.len() - 1, 0);
+        while end <= layer {
+            end += self.length.min(2 * end + 2);
+        }
         let segment = self.encode(layer..if layer == last { last + 1 } else { last.min(end) })?;
         segment.commands.finish_ahead();
         self.encoded.push(segment);
         Ok(self.encoded.len() - 1)
     }
 
-    /// No layers stand for the launches before the first one's experts.
+    /// No layers stand for the launches up to the first one's choice.
     fn encode(&mut self, layers: Range<usize>) -> Result<Segment> {
         let plan = &self.submitter.program().plan;
         let (mut launches, routes) =
             (Vec::new(), layers.start + usize::from(!layers.is_empty())..plan.stops.len().min(layers.end + 1));
-        let mut start = if layers.is_empty() { 0 } else { plan.stops[layers.start].admit };
+        let admits = self.routes_apart || self.missed == Some(layers.start);
+        let mut start = match plan.stops[layers.start] {
+            _ if layers.is_empty() => 0,
+            stop if admits => stop.admit,
+            stop => stop.combine,
+        };
         for stop in plan.stops[..layers.end].iter().skip(layers.start + 1) {
             launches.push(start..stop.joined + 1);
             start = stop.rejoin;
         }
         match plan.stops.get(layers.end) {
-            Some(stop) => launches
+            Some(stop) if self.routes_apart => launches
                 .extend([start..stop.joined, stop.joined + 1..if self.guesses { stop.admit } else { stop.guess }]),
+            Some(stop) => launches.extend([start..stop.joined + 1, stop.rejoin..stop.combine]),
             None => launches.push(start..plan.launches.len()),
         }
         let (end, mut encoder) = (launches[launches.len() - 1].end, self.submitter.encode(&launches));
-        let mut report = None;
-        if !routes.is_empty() {
-            let (buffers, tokens) = (&self.submitter.executor.buffers.experts, self.submitter.run.extent.tokens);
-            let size = (routes.len() - 1) * buffers.record_bytes + buffers.filled_bytes(tokens, self.guesses);
-            let mut readback = self.streamer.report(MOST_LAYERS * buffers.record_bytes)?;
-            let start = routes.start * buffers.record_bytes;
-            encoder.copy_buffer_to_buffer(&buffers.records, start as u64, &readback.buffer, 0, size as u64);
-            readback.map_after(&encoder);
-            report = Some((routes, readback));
-        }
-        Ok(Segment { layers, end, commands: encoder.into(), report })
+        let first_row = if admits { layers.start } else { routes.start };
+        let route_reads_row = !self.routes_apart || self.streamer.settings.bonus.is_some();
+        let rows = first_row..if route_reads_row { routes.end } else { layers.end };
+        let report = (!routes.is_empty()).then(|| self.report(&mut encoder, routes)).transpose()?;
+        Ok(Segment { layers, rows, end, commands: encoder.into(), report })
     }
 
-    fn submit(&mut self, Segment { layers, end, commands, report }: Segment) -> Result<()> {
-        // With a bonus, routing reads the slot map too.
-        let routed = usize::from(self.streamer.settings.bonus.is_some() && report.is_some());
-        self.publish(layers.start..layers.end + routed)?;
+    /// Has `encoder` end by bringing the host what these layers chose.
+    fn report(&mut self, encoder: &mut wgpu::CommandEncoder, routes: Range<usize>) -> Result<(Range<usize>, Readback)> {
+        let buffers = &self.submitter.executor.buffers.experts;
+        let (start, size, guesses) =
+            (routes.start * ROUTES_BYTES, routes.len() * ROUTES_BYTES, &arena(buffers).guesses);
+        let mut report = self.streamer.report(buffers.routes.size() as usize + guesses.size() as usize)?;
+        encoder.copy_buffer_to_buffer(&buffers.routes, start as u64, &report.buffer, 0, size as u64);
+        if let Some(next) = self.streamer.layers.get(routes.end).filter(|_| self.guesses) {
+            let scores = self.submitter.run.extent.tokens * next.experts;
+            encoder.copy_buffer_to_buffer(guesses, 0, &report.buffer, size as u64, 4 * scores as u64);
+        }
+        report.map_after(encoder);
+        Ok((routes, report))
+    }
+
+    fn submit(&mut self, Segment { layers, rows, end, commands, report }: Segment) -> Result<()> {
+        self.publish(rows)?;
         let submission = self.submitter.submit(commands, end)?;
         self.flights.extend(report.map(|(routes, report)| Flight { submission, routes, report, is_halted: false }));
         self.next = layers.end;
@@ -219,11 +239,12 @@ impl Driver<'_, '_> {
     /// Waits for the oldest segment, and acts on the choices in it up to the first that missed.
     fn land(&mut self) -> Result<()> {
         let Flight { submission, routes, mut report, is_halted } = self.flights.pop_front().expect("one routes `next`");
-        let (gpu, record_words) = (self.streamer.gpu.clone(), self.submitter.executor.buffers.experts.record_bytes / 4);
+        let gpu = self.streamer.gpu.clone();
         self.streamer.reader.spin_until(|| report.is_ready(&gpu));
         let landed = report.read(&gpu, submission, |bytes| {
-            for (layer, record) in routes.zip(bytemuck::cast_slice(bytes).chunks(record_words)) {
-                if is_halted || self.see(layer, record)? {
+            let (all_groups, guess) = bytes.split_at(routes.len() * ROUTES_BYTES);
+            for (layer, groups) in routes.zip(all_groups.chunks(ROUTES_BYTES)) {
+                if is_halted || self.see(layer, bytemuck::cast_slice(groups), bytemuck::cast_slice(guess))? {
                     break;
                 }
             }
@@ -234,16 +255,16 @@ impl Driver<'_, '_> {
     }
 
     /// Acts on a layer's choice, and says whether it missed.
-    fn see(&mut self, layer: usize, record: &[u32]) -> Result<bool> {
+    fn see(&mut self, layer: usize, groups: &[u32], guess: &[f32]) -> Result<bool> {
         self.streamer.settle()?;
         let (streamer, tokens) = (&mut *self.streamer, self.submitter.run.extent.tokens);
         let mut counts = vec![0; streamer.layers[layer].experts];
         let mut chosen = Vec::new();
-        for expert in self.submitter.executor.buffers.experts.chosen(layer, record, tokens) {
+        for expert in self.submitter.executor.buffers.experts.chosen(layer, groups, tokens) {
             chosen.extend((counts[expert as usize] == 0).then_some(expert as usize));
             counts[expert as usize] += 1;
         }
-        let is_queued = layer < self.next;
+        let is_queued = layer < self.next || !self.routes_apart;
         let row = if is_queued { &streamer.published[layer] } else { streamer.cache.row(layer) };
         let missing: Vec<_> = chosen.iter().copied().filter(|&expert| row[expert] == ABSENT).collect();
         let has_missed = !missing.is_empty();
@@ -251,7 +272,9 @@ impl Driver<'_, '_> {
         let is_output_skipped = has_missed && self.next == streamer.layers.len();
         if has_missed {
             self.stalled = Some(Instant::now());
-            self.next = layer;
+            (self.next, self.missed) = (layer, Some(layer));
+            // Unless it begins by admitting, it cannot end the halt.
+            self.encoded.retain(|segment| self.routes_apart || segment.layers.start != layer);
             self.flights.iter_mut().for_each(|flight| flight.is_halted = true);
         }
         self.read_missing(layer, &counts, &missing)?;
@@ -268,7 +291,7 @@ impl Driver<'_, '_> {
         self.guessed.clear();
         let stop = self.submitter.program().plan.stops[layer];
         if self.guesses && stop.guess < stop.admit {
-            self.read_guesses(layer, &counts, ExpertBuffers::guessed(record));
+            self.read_guesses(layer, &counts, guess);
         }
         if !is_queued && self.streamer.is_waiting(layer) && self.submitter.profiler.is_none() {
             // The resident groups can run meanwhile.
