@@ -91,6 +91,7 @@ impl Streamer {
             published: vec![Vec::new(); layers.len()],
             trays: Trays::new(gpu, &layers, arena),
             spare_reports: Vec::new(),
+            // As after one miss, so that a cold arena does not begin with the longest segments.
             trouble: window::TROUBLE_SPAN.recip(),
             limit: u64::MAX,
             least,
